@@ -1,0 +1,112 @@
+"""FGSM, BIM, PGD, FFGSM and C&W: one loop of signed steps inside the epsilon-ball."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Classifier = Callable[[Tensor], Tensor]
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class NonFiniteError(ArithmeticError):
+    """A model gave NaN or infinity. No attack can move such a model, so it would look robust."""
+
+
+def require_finite(values: Tensor, what: str = "logits") -> Tensor:
+    if not values.isfinite().all():
+        raise NonFiniteError(f"non-finite {what}")
+    return values
+
+
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    return require_finite(logits).argmax(1) == labels
+
+
+def _leads_of_rivals(logits: Tensor, labels: Tensor) -> Tensor:
+    true = labels[:, None]
+    return (logits - logits.gather(1, true)).scatter(1, true, -torch.inf)
+
+
+def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
+    """Rises with each image's cross-entropy, so its gradient has the same signs.
+
+    Unlike that gradient, this one does not round to zero when the model is very confident.
+    """
+    return _leads_of_rivals(logits, labels).logsumexp(1).sum()
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    return _leads_of_rivals(logits, labels).amax(1).sum()
+
+
+@dataclass(frozen=True)
+class Attack:
+    steps: int
+    step_size: float  # in epsilons
+    random_start: bool
+    loss: Loss = log_odds
+
+
+ATTACKS = {
+    "fgsm": Attack(1, 1.0, random_start=False),
+    "bim": Attack(7, 0.25, random_start=False),
+    "pgd": Attack(7, 0.25, random_start=True),
+    "ffgsm": Attack(1, 1.25, random_start=True),
+    "cw": Attack(20, 0.25, random_start=True, loss=margin),
+}
+
+
+def pgd_steps(name: str) -> int | None:
+    """K, if the name is `pgd-K`."""
+    match = re.fullmatch(r"pgd-([1-9][0-9]{0,4})", name)
+    return int(match[1]) if match else None
+
+
+def named_attack(name: str) -> Attack:
+    if steps := pgd_steps(name):
+        return Attack(steps, 0.25, random_start=True)
+    if name not in ATTACKS:
+        raise ValueError(f"unknown attack {name!r}; choose from {', '.join(ATTACKS)}, pgd-K")
+    return ATTACKS[name]
+
+
+def ball(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest value that each pixel may take."""
+    return (x - epsilon).clamp_(min=0), (x + epsilon).clamp_(max=1)
+
+
+def perturb(
+    model: Classifier,
+    x: Tensor,
+    labels: Tensor,
+    attack: Attack,
+    epsilon: float,
+    *,
+    stop_when_fooled: bool = False,
+) -> Tensor:
+    """The attack's last iterate or, with `stop_when_fooled`, each image's first wrong one.
+
+    Stopping waits for the device at every step, and needs a model in eval mode.
+    """
+    low, high = ball(x, epsilon)
+    noise = torch.empty_like(x).uniform_(-epsilon, epsilon) if attack.random_start else 0
+    adversarial = (x + noise).clamp_(low, high)
+    rows: Tensor | slice = slice(None)
+    unbeaten = torch.arange(len(x), device=x.device)
+    for _ in range(attack.steps):
+        point = adversarial[rows].detach().requires_grad_()
+        with torch.enable_grad():
+            logits = model(point)
+            (gradient,) = torch.autograd.grad(attack.loss(logits, labels[rows]), point)
+        if stop_when_fooled:
+            right = is_right(logits, labels[rows])
+            rows = unbeaten = unbeaten[right]
+            gradient = require_finite(gradient, "gradients")[right]
+            if len(unbeaten) == 0:
+                break
+        moved = adversarial[rows].add(gradient.sign(), alpha=attack.step_size * epsilon)
+        adversarial[rows] = moved.clamp_(low[rows], high[rows])
+    return adversarial

@@ -1,0 +1,59 @@
+"""The one place that knows pyautoattack."""
+
+import logging
+import sys
+
+import torch
+from pyautoattack import AutoAttack
+from torch import Tensor, nn
+
+from fpbetter.attacks import ball, require_finite
+
+# The targeted DLR loss needs four classes, and the untargeted one three.
+FEW_CLASS_ATTACKS = {
+    2: ["apgd-ce", "fab-t", "square"],
+    3: ["apgd-ce", "apgd-dlr", "fab-t", "square"],
+}
+
+
+def autoattack_version(classes: int) -> str:
+    if classes in FEW_CLASS_ATTACKS:
+        return f"non-standard ({', '.join(FEW_CLASS_ATTACKS[classes])})"
+    return "standard"
+
+
+def autoattack(model: nn.Module, x: Tensor, labels: Tensor, epsilon: float) -> Tensor:
+    """Adversarial images, for the caller to score. It reseeds the global generators."""
+    if epsilon == 0:
+        return x
+
+    def checked(images: Tensor) -> Tensor:
+        return require_finite(model(images))
+
+    classes = checked(x[:1]).shape[1]
+    reduced = FEW_CLASS_ATTACKS.get(classes)
+    adversary = AutoAttack(
+        checked,
+        eps=epsilon,
+        seed=int(torch.randint(2**31, ())),
+        device=x.device,
+        version="custom" if reduced else "standard",
+        attacks=reduced,
+    )
+    adversary.apgd.n_restarts = adversary.fab.n_restarts = 1
+    adversary.apgd_targeted.n_target_classes = adversary.fab.n_target_classes = min(9, classes - 1)
+    adversary.logger.addFilter(_is_about_the_model)
+    tracer = sys.gettrace()
+    try:
+        adversarial: Tensor
+        adversarial, _ = adversary.run_standard_evaluation(
+            x.clone(memory_format=torch.contiguous_format), labels, batch_size=len(x)
+        )
+    finally:
+        sys.settrace(tracer)  # one of its checks clears the debugger's
+    return adversarial.clamp(*ball(x, epsilon))
+
+
+def _is_about_the_model(record: logging.LogRecord) -> bool:
+    """Its reliability warnings reach the user, except those on class counts, handled above."""
+    return "classes" not in record.getMessage()

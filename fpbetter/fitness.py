@@ -1,0 +1,65 @@
+"""Validation scores, and whether they describe a usable model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from fpbetter.attacks import NonFiniteError, pgd_steps
+from fpbetter.images import Images
+from fpbetter.scoring import outcomes, predictions
+
+ONE_CLASS_SHARE = 0.98
+
+
+@dataclass(frozen=True)
+class Scores:
+    accuracy: dict[str, float]
+    unfit: str | None = None  # the reason, if the model must not be chosen
+
+
+def has_collapsed(fgsm: float, pgd: float) -> bool:
+    """Catastrophic overfitting: the model has learned to defeat one step, but not several."""
+    return pgd < fgsm / 2 and fgsm - pgd > 0.10
+
+
+def class_fair_accuracy(right: Tensor, labels: Tensor) -> float:
+    """The share that is right; on uneven classes, the mean of each class's share."""
+    _, classes, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
+    if counts.max() <= 1.1 * counts.min() + 1:
+        return int(right.sum()) / len(right)
+    return float((classes.bincount(right.double()) / counts).mean())
+
+
+def validate(
+    model: nn.Module,
+    images: Images,
+    attacks: Sequence[str],
+    epsilon: float,
+    *,
+    seed: int = 0,
+    transferred: Tensor | None = None,
+    check_collapse: bool = True,
+) -> Scores:
+    """Accuracy, clean and under `attacks`. The collapse check adds FGSM and PGD if needed."""
+    pgd = next((name for name in attacks if (pgd_steps(name) or 0) >= 7), "pgd")
+    needed = list(dict.fromkeys([*attacks, "fgsm", pgd] if check_collapse else attacks))
+    try:
+        results = outcomes(model, images, needed, epsilon, seed=seed, transferred=transferred)
+    except NonFiniteError as error:
+        return Scores({}, str(error))
+    accuracy = {name: class_fair_accuracy(right, images.labels) for name, right in results.items()}
+    unfit = None
+    if _predicts_one_class(model, images, results["clean"]):
+        unfit = "predicts one class"
+    elif check_collapse and has_collapsed(accuracy["fgsm"], accuracy[pgd]):
+        unfit = "collapsed: robust to FGSM but not to PGD"
+    return Scores({name: accuracy[name] for name in ("clean", *attacks)}, unfit)
+
+
+def _predicts_one_class(model: nn.Module, images: Images, right: Tensor) -> bool:
+    # Right answers in several classes usually settle it, without another pass.
+    hits = images.labels.cpu()[right].bincount(minlength=1)
+    if hits.sum() - hits.max() >= (1 - ONE_CLASS_SHARE) * len(images):
+        return False
+    return bool(predictions(model, images).bincount().max() > ONE_CLASS_SHARE * len(images))

@@ -1,0 +1,66 @@
+"""Labelled images held as one uint8 tensor, and augmented a batch at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Images:
+    """`pixels` is N x C x H x W, as uint8 or as floats in [0, 1]; `labels` is N integers."""
+
+    pixels: Tensor
+    labels: Tensor
+
+    def __post_init__(self) -> None:
+        if self.pixels.ndim != 4 or self.labels.shape != self.pixels.shape[:1]:
+            raise ValueError(
+                "expected N x C x H x W pixels and N labels, "
+                f"not {tuple(self.pixels.shape)} and {tuple(self.labels.shape)}"
+            )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Images":
+        return Images(self.pixels[rows], self.labels[rows])
+
+    def to(self, device: torch.device | str) -> "Images":
+        return Images(self.pixels.to(device), self.labels.to(device, torch.int64))
+
+    def floats(self) -> Tensor:
+        return self.pixels / 255 if self.pixels.dtype == torch.uint8 else self.pixels.float()
+
+
+def batch_count(images: int, batch_size: int) -> int:
+    # BatchNorm cannot train on a single image.
+    return max(1, min(math.ceil(images / batch_size), images // 2))
+
+
+def training_batches(
+    images: Images, batch_size: int, *, crop: bool, flip: bool
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """One shuffled epoch. Batches are even, since a small last one would skew BatchNorm."""
+    order = torch.randperm(len(images), device=images.labels.device)
+    for rows in order.tensor_split(batch_count(len(images), batch_size)):
+        batch = images[rows]
+        yield augment(batch.floats(), crop=crop, flip=flip), batch.labels
+
+
+def augment(x: Tensor, *, crop: bool, flip: bool) -> Tensor:
+    """Shifts each image by up to an eighth of its size, and mirrors half of them."""
+    count, channels, height, width = x.shape
+    margin = min(height, width) // 8 if crop else 0
+    top, left = torch.randint(2 * margin + 1, (2, count, 1), device=x.device)
+    rows = top + torch.arange(height, device=x.device)
+    columns = left + torch.arange(width, device=x.device)
+    if flip:
+        mirrored = torch.rand(count, 1, device=x.device) < 0.5
+        columns = torch.where(mirrored, columns.flip(1), columns)
+    x = F.pad(x, (margin,) * 4)
+    x = x.gather(2, rows[:, None, :, None].expand(-1, channels, -1, x.shape[3]))
+    return x.gather(3, columns[:, None, None, :].expand(-1, channels, height, -1))

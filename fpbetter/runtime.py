@@ -1,0 +1,83 @@
+"""The state around a computation: device, precision, random numbers and the allocator."""
+
+import ctypes
+import hashlib
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def tune_process() -> None:
+    """Speeds up this whole process. Call it before torch starts its threads, which copy it."""
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise every large activation goes back to the kernel, and is faulted in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on these values alone, in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds torch's global generators, and puts their state back afterwards."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
+        yield
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Inside, a backward pass neither saves nor computes anything for the weights."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trainable:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
+
+
+@contextmanager
+def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
+    """Seeded, frozen, in full fp32 and in eval mode; afterwards everything is as it was."""
+    device = device_of(model)
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with (
+            seeded(seed, device),
+            frozen(model),
+            torch.autocast(device.type, enabled=False),
+            # Batches shrink as images fall, and cuDNN would tune itself anew for each size.
+            torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
+        ):
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def fast_logits(model: nn.Module, x: Tensor) -> Tensor:
+    """A training pass: bf16 on GPUs that have it. Pixels and the loss stay in fp32."""
+    half = x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=half):
+        logits: Tensor = model(x)
+    return logits.float()
