@@ -1,0 +1,173 @@
+"""What each command does, as a sequence of stages."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from moras import dry_run as dry
+from moras import terminal
+from moras.config import Request, Sources, checked, preset_values
+from moras.errors import InputError, RunError, as_input_error
+from moras.evolution.archive import Archive
+from moras.names import find_finalist, is_finalist_name
+from moras.settings import (
+    CHANGEABLE,
+    EvaluateSettings,
+    RetrainSettings,
+    SearchSettings,
+    Shared,
+    TestImages,
+)
+from moras.stages.evaluating import Evaluation, check_test_images, evaluate_all, print_evaluation
+from moras.stages.planning import Context
+from moras.stages.retraining import Retraining, retrain_all
+from moras.stages.searching import Search
+from moras.storage.evaluations import check_destination
+from moras.storage.files import short_hash
+from moras.storage.folder import RUNS, locked
+from moras.storage.model import StoredModel
+from search_spaces import Architecture, find_architecture
+
+# On `run`, these reach the retraining too. All others apply to the search alone.
+BOTH_STAGES = (
+    *Shared.model_fields,
+    *TestImages.model_fields,
+    *("skeleton", "method", "variant", "update", "p_min", "mu", "flip", "crop"),
+)
+
+
+def search_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
+    request = sources.request(SearchSettings, "search")
+    search = Search.plan(request, out, Context.open(request.given))
+    if dry_run:
+        dry.report(dry.seconds_so_far(), [dry.of_search(search)])
+        return
+    with search.claimed():
+        archive = search.carry_out()
+    _suggest("retrain", "--arch", _recommended(archive), "--from", search.folder.path)
+
+
+def retrain_command(
+    sources: Sources, out: Path | None, search_folder: Path | None, *, dry_run: bool
+) -> None:
+    request = sources.request(RetrainSettings, "retrain")
+    architecture, name, request = _choose_architecture(request, search_folder)
+    context = Context.open(request.given)
+    retraining = Retraining.plan(architecture, name, request, context, out=out, parent=RUNS)
+    if dry_run:
+        dry.report(dry.seconds_so_far(), dry.of_retraining(retraining))
+        return
+    results = _retrain_and_evaluate([retraining])
+    _suggest_next_evaluation(retraining.folder.path, results[name], context)
+
+
+def evaluate_command(folder: Path, sources: Sources, out: Path | None, *, dry_run: bool) -> None:
+    request = sources.request(EvaluateSettings, "retrain")
+    model = StoredModel.open(folder, request.given.get("checkpoint", "best"))
+    trained = model.card.settings
+    request = request.over(
+        {name: trained[name] for name in ("dataset", "data_dir", "epsilon", "seed")}
+    )
+    out = out or folder
+    check_destination(out, folder)
+    context = Context.open(request.given)
+    presets = context.presets(request)
+    values = preset_values(presets, EvaluateSettings, "retrain") | request.given
+    evaluation = Evaluation.plan(model, checked(EvaluateSettings, values), out, context)
+    check_test_images(request.given, context.dataset)
+    terminal.note(f"Preset {', '.join(presets)} on {context.site.device}")
+    if dry_run:
+        dry.report(dry.seconds_so_far(), [dry.of_evaluation(evaluation)])
+        return
+    with locked(out):
+        (result,) = evaluate_all([evaluation])
+    print_evaluation(result, out)
+    _suggest_next_evaluation(folder, result, context)
+
+
+def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
+    request = sources.request(SearchSettings, "search")
+    second = sources.request(RetrainSettings, "retrain", BOTH_STAGES)
+    context = Context.open(request.given)
+    for name in Shared.model_fields.keys() - {"epsilon", "seed", "transfer_epochs"}:
+        if request.given.get(name) != second.given.get(name):
+            raise InputError(f"on run, {name} holds for both stages; set it outside their tables")
+    stored = checked(RetrainSettings, second.given).model_dump(
+        mode="json", include=second.given.keys() - CHANGEABLE - {"dataset", "data_dir"}
+    )
+    search = Search.plan(request, out, context, {"retrain": stored})
+    # The retraining follows the stored preset, which a change of device would otherwise switch.
+    second = Request(search.resolved.presets, second.given)
+
+    def plan(architecture: Architecture, name: str) -> Retraining:
+        parent = search.folder.path / "models"
+        return Retraining.plan(architecture, name, second, context, out=None, parent=parent)
+
+    stand_in = plan(find_architecture("DARTS"), "a finalist")  # bad input shows before the search
+    if dry_run:
+        dry.report(dry.seconds_so_far(), [dry.of_search(search), *dry.of_finalists(stand_in)])
+        return
+    with search.claimed():
+        archive = search.carry_out()
+        retrainings = [plan(Architecture(f.genes), f.name) for f in archive.finalists]
+        results = _retrain_and_evaluate(retrainings)
+    name = _recommended(archive) if _recommended(archive) in results else next(iter(results))
+    folder = next(r.folder.path for r in retrainings if r.name == name)
+    terminal.say(f"Recommended, on the search's validation images: {name} in {folder}")
+    _suggest_next_evaluation(folder, results[name], context)
+
+
+def _choose_architecture(
+    request: Request, search_folder: Path | None
+) -> tuple[Architecture, str, Request]:
+    text = request.given.get("arch")
+    if not text:
+        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or 32 genes")
+    if not is_finalist_name(text):
+        if search_folder:
+            raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
+        with as_input_error():
+            architecture = find_architecture(text)
+        return architecture, architecture.name or f"genes-{short_hash(architecture.genes)}", request
+    found = find_finalist(text, search_folder)
+    finalist = found.finalist
+    terminal.note(f"{finalist.name} is taken from {found.where}")
+    if not finalist.on_front:
+        terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
+    inherited = found.inherited(request.given.get("dataset"))
+    return Architecture(finalist.genes), finalist.name, request.over(inherited)
+
+
+def _retrain_and_evaluate(retrainings: Sequence[Retraining]) -> dict[str, dict[str, Any]]:
+    """Each model's evaluation by name. One that fails to train does not stop the others."""
+    with ExitStack() as claims:
+        for retraining in retrainings:
+            claims.enter_context(retraining.claimed())
+        failures = retrain_all(retrainings)
+        problems = "; ".join(f"{name} failed: {reason}" for name, reason in failures.items())
+        trained = [retraining for retraining in retrainings if retraining.name not in failures]
+        if not trained:
+            raise RunError(problems)
+        results = evaluate_all([retraining.evaluation() for retraining in trained])
+    for retraining, result in zip(trained, results, strict=True):
+        print_evaluation(result, retraining.folder.path)
+    if problems:
+        terminal.say(problems)
+    return {retraining.name: result for retraining, result in zip(trained, results, strict=True)}
+
+
+def _recommended(archive: Archive) -> str:
+    return next(finalist.name for finalist in archive.finalists if finalist.recommended)
+
+
+def _suggest_next_evaluation(model: Path, result: dict[str, Any], context: Context) -> None:
+    everything = len(context.dataset.test)
+    if result["attack_images"].get("autoattack", 0) < everything:
+        _suggest("evaluate", model, "--test-images", everything)
+    else:
+        _suggest("evaluate", model, "--epsilon", terminal.in_255ths(result["epsilon"] / 2))
+
+
+def _suggest(*words: object) -> None:
+    terminal.say(f"Next: {terminal.command(*words)}")

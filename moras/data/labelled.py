@@ -1,0 +1,57 @@
+"""Images with labels, in an order that depends on their content alone."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Labelled:
+    pixels: NDArray[np.uint8]  # N x C x H x W
+    labels: NDArray[np.int64]
+    hashes: NDArray[np.uint64]  # of each image's pixels
+
+    @classmethod
+    def ordered(cls, pixels: NDArray[np.uint8], labels: NDArray[np.int64]) -> "Labelled":
+        """Shuffles by hash, then deals the classes out so that every prefix is stratified.
+
+        File names, file order and format therefore never change a split or a result.
+        """
+        digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels)
+        hashes = np.frombuffer(b"".join(digests), "<u8")
+        by_class = np.lexsort((hashes, labels))
+        sorted_labels, counts = labels[by_class], np.bincount(labels)
+        rank = np.arange(len(labels)) - (counts.cumsum() - counts)[sorted_labels]
+        order = by_class[np.argsort((rank + 0.5) / counts[sorted_labels], kind="stable")]
+        return cls(np.ascontiguousarray(pixels[order]), labels[order], hashes[order])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | NDArray[Any]) -> "Labelled":
+        return Labelled(self.pixels[rows], self.labels[rows], self.hashes[rows])
+
+    def without(self, other: "Labelled") -> "Labelled":
+        repeated = np.isin(self.hashes, other.hashes)
+        return self[~repeated] if repeated.any() else self
+
+    def hex_hashes(self) -> list[str]:
+        """Each image's name in result files. The prefix keeps spreadsheets from seeing numbers."""
+        return [f"h{digest:016x}" for digest in self.hashes.tolist()]
+
+    def fingerprint(self) -> str:
+        content = self.hashes.tobytes() + self.labels.astype("<i8").tobytes()
+        return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+    def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each channel's mean and deviation on the 0..1 scale, from the first 2,000 images."""
+        sample = self.pixels[:2000] / 255
+        mean, std = sample.mean((0, 2, 3)), np.maximum(sample.std((0, 2, 3)), 0.01)
+        return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
+
+    def arrays(self, name: str) -> dict[str, NDArray[Any]]:
+        """For a pool to share; `Worker.images` takes the same name."""
+        return {f"{name}/pixels": self.pixels, f"{name}/labels": self.labels}

@@ -1,0 +1,1 @@
+"""The search itself. It sees genes and accuracies, never a tensor."""

@@ -1,0 +1,29 @@
+"""The images of the transfer attack, made once and kept for a resumed run."""
+
+from pathlib import Path
+
+from safetensors.numpy import load_file, save
+
+from moras.errors import RunError
+from moras.storage.files import write_bytes
+from moras.tasks import MakeTransferImages
+from moras.terminal import Progress
+from moras.workers.pool import Arrays, Failure
+from moras.workers.site import Site, Team
+
+
+def transferred(
+    path: Path, task: MakeTransferImages, arrays: Arrays, site: Site, threads: int
+) -> Arrays:
+    if not path.exists():
+        with (
+            site.pool(Team(1, threads), arrays) as pool,
+            Progress("Training the source of the transfer attack", total=1) as progress,
+        ):
+            pool.on_wait = lambda: progress.show(pool.under_way())
+            pool.submit("source", task)
+            _, images = pool.next_result()
+        if isinstance(images, Failure):
+            raise RunError(f"the source of the transfer attack failed to train: {images.reason}")
+        write_bytes(path, save({"transferred": images.copy(order="C")}))
+    return load_file(path)

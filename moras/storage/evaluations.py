@@ -1,0 +1,66 @@
+"""Evaluations on disk: finished chunks, every result so far, and the latest as evaluation.json."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moras.data import Labelled
+from moras.errors import InputError
+from moras.storage.files import Lines, read_versioned, short_hash, write_bytes, write_json
+from moras.storage.folder import check_writable
+
+
+class Chunk(NamedTuple):
+    attack: str  # or "clean"
+    start: int
+    stop: int
+
+
+def check_destination(out: Path, model: Path) -> None:
+    check_writable(out)
+    if (out / "run.json").exists() and not out.samefile(model):
+        raise InputError(f"{out} belongs to another model or a search; choose another --out")
+    if (out / "evaluation.json").exists():
+        read_versioned(out / "evaluation.json")
+
+
+class Evaluations:
+    def __init__(self, folder: Path, subject: list[Any], transfer_epochs: int) -> None:
+        self.folder, self._subject, self._transfer_epochs = folder, subject, transfer_epochs
+        self._lines = Lines(folder / "evaluations" / "chunks.jsonl")
+        self._right = {line["key"]: line["right"] for line in self._lines.values}
+
+    def _key(self, chunk: Chunk) -> str:
+        source = self._transfer_epochs if chunk.attack == "transfer" else None
+        return short_hash([self._subject, chunk, source])
+
+    def has(self, chunk: Chunk) -> bool:
+        return self._key(chunk) in self._right
+
+    def add(self, chunk: Chunk, right: list[bool]) -> None:
+        key, digits = self._key(chunk), "".join("01"[outcome] for outcome in right)
+        self._lines.append({"key": key, **chunk._asdict(), "right": digits})
+        self._right[key] = digits
+
+    def outcomes(self, chunks: list[Chunk]) -> dict[str, list[bool]]:
+        joined: dict[str, list[bool]] = {}
+        for chunk in chunks:
+            digits = self._right[self._key(chunk)]
+            joined.setdefault(chunk.attack, []).extend(digit == "1" for digit in digits)
+        return joined
+
+    def publish(
+        self, result: dict[str, Any], outcomes: dict[str, list[bool]], images: Labelled
+    ) -> dict[str, Any]:
+        """Keeps the result under a name made from its content, so none replaces another."""
+        name = f"evaluations/{short_hash([result, outcomes])}"
+        result = result | {"outcomes": f"{name}.csv"}
+        rows = [["image", "label", *outcomes]]
+        for row, (digest, label) in enumerate(zip(images.hex_hashes(), images.labels, strict=True)):
+            cells = (
+                str(int(right[row])) if row < len(right) else "" for right in outcomes.values()
+            )
+            rows.append([digest, str(label), *cells])
+        write_bytes(self.folder / f"{name}.csv", "".join(",".join(r) + "\n" for r in rows).encode())
+        write_json(self.folder / f"{name}.json", result)
+        write_json(self.folder / "evaluation.json", result)
+        return result

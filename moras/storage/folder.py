@@ -1,0 +1,146 @@
+"""A search's or a model's folder: who may write to it, and with which settings and data."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from moras.config import Request, Values
+from moras.errors import InputError
+from moras.settings import CHANGEABLE, Testing
+from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
+
+Kind = Literal["search", "model"]
+
+RUNS = Path("runs")
+LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack")
+RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in LIBRARIES:
+        with suppress(PackageNotFoundError):  # moras itself, run from a bare checkout
+            versions[name] = version(name)
+    return versions
+
+
+def _binding(kind: Kind, values: Values) -> Values:
+    """The settings that decide what a folder holds. A model may be evaluated in many ways."""
+    free = (
+        CHANGEABLE | {*Testing.model_fields, "transfer_epochs"} if kind == "model" else CHANGEABLE
+    )
+    return {name: value for name, value in values.items() if name not in free | {"retrain"}}
+
+
+def default_name(kind: Kind, dataset: str, request: Request) -> str:
+    given = _binding(kind, request.given)
+    given.pop("dataset", None)
+    suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
+    return f"{kind}-{dataset}{suffix}"
+
+
+def check_writable(path: Path) -> None:
+    existing = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+    if not existing.is_dir():
+        raise InputError(f"cannot use {path} for results: {existing} is not a folder")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"cannot use {path} for results: {existing} is not writable")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale."""
+    lock = FileLock(path / ".lock", timeout=0)
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{path} is in use by another moras process") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a folder's results come from."""
+
+    presets: tuple[str, ...]
+    base: Values  # the defaults and presets as they were, so that a new release changes no run
+    settings: Values
+    data: str
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    kind: Kind
+
+    def record(self) -> dict[str, Any] | None:
+        """The content of run.json, or None for a folder that is free to use."""
+        if not (self.path / "run.json").exists():
+            for name in RESULT_FILES:
+                if (self.path / name).exists():
+                    raise InputError(f"{self.path} already holds a {name}; choose another --out")
+            return None
+        record = read_versioned(self.path / "run.json")
+        if record.get("kind") != self.kind:
+            raise InputError(f"{self.path} holds a {record.get('kind')}, not a {self.kind}")
+        return record
+
+    def check_settings(self, settings: Values) -> None:
+        check_writable(self.path)
+        stored = (self.record() or {}).get("settings", {})
+        differences = [
+            f"{name.replace('_', '-')} {stored[name]}, not {value}"
+            for name, value in _binding(self.kind, settings).items()
+            if name != "data_dir" and stored.get(name, value) != value  # data may move
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} was made with {'; '.join(differences)}. Choose another --out"
+            )
+
+    def check(self, origin: Origin) -> None:
+        self.check_settings(origin.settings)
+        record = self.record()
+        if record and record["data"] != origin.data:
+            raise InputError(
+                f"{self.path} was made with other data (fingerprint {record['data']}, "
+                f"not {origin.data}). Choose another --out"
+            )
+
+    @contextmanager
+    def claimed(self, origin: Origin, hardware: str) -> Iterator[None]:
+        with locked(self.path):
+            self.check(origin)
+            record = self.record() or {
+                "format": FORMAT,
+                "kind": self.kind,
+                "finished": None,
+                "presets": origin.presets,
+                "data": origin.data,
+                "environments": [],
+                "base": origin.base,
+            }
+            environment = {"hardware": hardware, "libraries": library_versions()}
+            if environment not in record["environments"]:
+                record["environments"].append(environment)
+            write_json(self.path / "run.json", record | {"settings": origin.settings})
+            write_json(self.path / "settings.json", origin.settings)
+            yield
+
+    def mark(self, *, finished: bool) -> None:
+        record = self.record()
+        if record and finished != bool(record["finished"]):
+            when = datetime.now(UTC).isoformat() if finished else None
+            write_json(self.path / "run.json", record | {"finished": when})

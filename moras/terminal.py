@@ -1,0 +1,106 @@
+"""Results on standard output; notes and progress on standard error."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+LOG_INTERVAL_SECONDS = 30
+
+_out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+_err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def say(text: str) -> None:
+    _out.print(text)
+
+
+def note(text: str) -> None:
+    _err.print(text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(
+        *header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for column in grid.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        grid.add_row(*row)
+    # Wider than any table, since a narrow terminal would otherwise cut the figures short.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(grid)
+
+
+def command(*words: object) -> str:
+    """A command line that can be pasted, for this program as it was started."""
+    from_checkout = Path(sys.argv[0]).name == "cli.py"
+    program = ["python", sys.argv[0]] if from_checkout else ["moras"]
+    return shlex.join([*program, *map(str, words)])
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def accuracies(accuracy: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {percent(share)}" for name, share in accuracy.items())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def in_255ths(epsilon: float) -> str:
+    steps = epsilon * 255
+    return f"{round(steps)}/255" if steps and abs(steps - round(steps)) < 1e-9 else f"{epsilon:g}"
+
+
+class Progress:
+    """A line with the time left: redrawn on a terminal, and repeated now and then in a log."""
+
+    def __init__(self, label: str, total: float, done: float = 0) -> None:
+        self.label, self.total = label, total
+        self.done = self.done_before = done
+        self.started = self.logged = time.monotonic()
+        self.live = Live(console=_err, transient=True, auto_refresh=False, redirect_stdout=False)
+
+    def __enter__(self) -> Self:
+        if _err.is_terminal:
+            self.live.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self.live.stop()
+
+    def show(self, under_way: float = 0) -> None:
+        """`under_way` is the work done by tasks that are still running."""
+        now = time.monotonic()
+        line = f"{self.label}: {(self.done + under_way) / self.total:.0%}{self.left(under_way)}"
+        if _err.is_terminal:
+            self.live.update(Text(line), refresh=True)
+        elif now - self.logged >= LOG_INTERVAL_SECONDS:
+            self.logged = now
+            note(line)
+
+    def finish(self, work: float, message: str, under_way: float = 0) -> None:
+        self.done += work
+        self.logged = time.monotonic()
+        note(message + self.left(under_way))
+
+    def left(self, under_way: float) -> str:
+        done = self.done + under_way
+        if not self.done_before < done < self.total * (1 - 1e-9):
+            return ""
+        pace = (time.monotonic() - self.started) / (done - self.done_before)
+        return f" (about {duration(pace * (self.total - done))} left)"

@@ -1,0 +1,102 @@
+"""The same tasks on a Ray cluster. It is only ever joined, never started."""
+
+import logging
+import math
+import socket
+import warnings
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from moras.errors import InputError, RunError, one_line
+from moras.settings import Shared
+from moras.workers.pool import Arrays, Failure, Pool, Task, Worker, perform
+from moras.workers.site import Site, Team
+
+# Ray does not tell a GPU's memory, so a small one is assumed.
+ASSUMED_GPU_BYTES = 16e9
+
+
+def _perform_remotely(task: Task, arrays: Arrays, device: str, threads: int) -> Any:
+    # Ray shares the arrays read-only, and no task writes to them.
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+    return perform(task, Worker(arrays, device), threads)
+
+
+class RayPool(Pool):
+    def __init__(self, team: Team, gpus: int, arrays: Arrays, deadline: float) -> None:
+        super().__init__(team.workers, deadline)
+        share = 1 / math.ceil(team.workers / gpus) if gpus else 0
+        # max_calls=0 keeps GPU workers warm; retries are the pool's own.
+        options = {"num_cpus": team.threads, "num_gpus": share, "max_calls": 0, "max_retries": 0}
+        self.function = ray.remote(**options)(_perform_remotely)
+        self.arguments = (ray.put(dict(arrays)), "cuda:0" if gpus else "cpu", team.threads)
+        self.slots: dict[Any, int] = {}
+
+    def _start(self, slot: int, task: Task) -> None:
+        self.slots[self.function.remote(task, *self.arguments)] = slot
+
+    def _wait(self, seconds: float) -> tuple[int, Any] | None:
+        ready, _ = ray.wait(list(self.slots), timeout=seconds)
+        if not ready:
+            return None
+        slot = self.slots.pop(ready[0])
+        try:
+            return slot, ray.get(ready[0])
+        except RayTaskError as error:  # raised outside the task, so no candidate is to blame
+            raise RunError(
+                f"a Ray node cannot run moras ({one_line(error.cause)}); "
+                "install the same version on every node"
+            ) from None
+        except RayError as error:
+            return slot, Failure(f"its Ray worker was lost ({one_line(error)})", "kill")
+
+    def close(self) -> None:
+        for reference in self.slots:
+            ray.cancel(reference, force=True)
+
+
+class Cluster(Site):
+    def __init__(self, settings: Shared) -> None:
+        if ":" in settings.device:
+            raise InputError("Ray assigns the GPUs, so with --ray give --device cuda or cpu")
+        _join(str(settings.ray))
+        self.nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        super().__init__(settings)
+        if not self.cores:
+            raise InputError(f"the Ray cluster at {settings.ray} offers no CPUs")
+
+    def _total(self, resource: str) -> int:
+        return int(sum(node.get(resource, 0) for node in self.nodes))
+
+    def _count_processors(self, *, use_gpus: bool) -> tuple[int, int]:
+        return self._total("CPU"), self._total("GPU") if use_gpus else 0
+
+    def _memory(self) -> float:
+        return ASSUMED_GPU_BYTES if self.gpus else self._total("memory")
+
+    def _most_threads(self) -> int:
+        return int(min(node["CPU"] for node in self.nodes if node.get("CPU")))
+
+    def describe(self) -> str:
+        return f"Ray, {len(self.nodes)} nodes, {self.cores} cores, {len(self.gpus)} GPUs"
+
+    def pool(self, team: Team, arrays: Arrays) -> Pool:
+        if team.threads > max(node.get("CPU", 0) for node in self.nodes):
+            raise InputError(f"OMP_NUM_THREADS is {team.threads}, more than any Ray node's cores")
+        return RayPool(team, len(self.gpus), arrays, self.deadline)
+
+
+def _join(address: str) -> None:
+    # Any other form of address could make Ray start a cluster of its own.
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--ray takes the HOST:PORT of a running head node, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(
+            address, ignore_reinit_error=True, logging_level=logging.ERROR, log_to_driver=False
+        )
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"cannot join a Ray cluster at {address}: {one_line(error)}") from None
