@@ -66,7 +66,9 @@ def main() -> None:
             result, peak = run_textbook(args.data, candidate["genes"], batch=128, **work)
             theirs.append(result["train_seconds"] + result["attack_seconds"])
             their_peak = max(their_peak, peak)
-            print(f"genome {count}: moras {ours[-1]:.1f} s, yardstick {theirs[-1]:.1f} s", flush=True)
+            print(
+                f"genome {count}: moras {ours[-1]:.1f} s, yardstick {theirs[-1]:.1f} s", flush=True
+            )
 
     ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
     print(

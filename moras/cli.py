@@ -20,7 +20,7 @@ app = App(
     help="Finds image classifiers that stay accurate under adversarial attack.",
     help_format="plaintext",
     # Presets override most defaults, so showing them would mislead; --dry-run prints the real ones.
-    default_parameter=Parameter(show_default=False, negative_iterable=()),
+    default_parameter=Parameter(show_default=False, negative_iterable=(), allow_repeating=True),
     result_action="return_none",
 )
 

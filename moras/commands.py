@@ -76,11 +76,11 @@ def evaluate_command(folder: Path, sources: Sources, out: Path | None, *, dry_ru
     values = preset_values(presets, EvaluateSettings, "retrain") | request.given
     evaluation = Evaluation.plan(model, checked(EvaluateSettings, values), out, context)
     check_test_images(request.given, context.dataset)
-    terminal.note(f"Preset {', '.join(presets)} on {context.site.device}")
     if dry_run:
         dry.report(dry.seconds_so_far(), [dry.of_evaluation(evaluation)])
         return
     with locked(out):
+        terminal.note(f"Preset {', '.join(presets)} on {context.site.device}")
         (result,) = evaluate_all([evaluation])
     print_evaluation(result, out)
     _suggest_next_evaluation(folder, result, context)
@@ -106,7 +106,9 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
 
     stand_in = plan(find_architecture("DARTS"), "a finalist")  # bad input shows before the search
     if dry_run:
-        dry.report(dry.seconds_so_far(), [dry.of_search(search), *dry.of_finalists(stand_in)])
+        dry.report(
+            dry.seconds_so_far(), [dry.of_search(search), *dry.of_finalists(stand_in, search)]
+        )
         return
     with search.claimed():
         archive = search.carry_out()

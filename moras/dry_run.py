@@ -126,9 +126,10 @@ def of_retraining(retraining: Retraining) -> list[Estimate]:
     return _of_models(retraining, [retraining.job], retraining.stored_progress()[1])
 
 
-def of_finalists(stand_in: Retraining) -> list[Estimate]:
+def of_finalists(stand_in: Retraining, search: Search) -> list[Estimate]:
     """The finalists are not known yet, so four random genomes take their place."""
-    return _of_models(stand_in, _varied(stand_in.job, FINALISTS), stand_in.settings.epochs)
+    jobs = _varied(stand_in.job, min(FINALISTS, search.settings.budget))
+    return _of_models(stand_in, jobs, stand_in.settings.epochs)
 
 
 def _of_models(retraining: Retraining, jobs: list[Job], epochs: int) -> list[Estimate]:

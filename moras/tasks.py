@@ -65,7 +65,7 @@ def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
 
 def rough_bytes(blueprint: Blueprint, images: Labelled, batch_size: int) -> float:
     """A worker's likely memory, to decide how many fit before any has run."""
-    pixels = images.pixels[0, 0].size / blueprint.stem_stride**2
+    pixels: float = images.pixels[0, 0].size / blueprint.stem_stride**2
     size = blueprint.channels * blueprint.cells if blueprint.architecture.genes else 64
     return WORKER_BASE_BYTES + ACTIVATION_BYTES * max(batch_size, 128) * pixels * size
 

@@ -96,4 +96,4 @@ def build(blueprint: Blueprint) -> nn.Module:
             classes=blueprint.classes,
         )
     network = nn.Sequential(Normalize(blueprint.mean, blueprint.std), body)
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return network.to(memory_format=torch.channels_last)

@@ -8,6 +8,8 @@ from PIL import Image
 from moras.data.labelled import Labelled
 from moras.errors import InputError
 
+SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp"}
+
 
 class ClassFolders:
     def __init__(self, root: Path) -> None:
@@ -18,13 +20,12 @@ class ClassFolders:
         return bool(_class_names(self.root / split))
 
     def read(self, split: str) -> Labelled:
-        suffixes = Image.registered_extensions()
         paths, labels = [], []
         for name in _class_names(self.root / split):
             folder = self.root / split / name
             if name not in self.classes:
                 raise InputError(f"{folder} is a class that {self.root / 'train'} lacks")
-            files = [path for path in _visible(folder) if path.suffix.lower() in suffixes]
+            files = [path for path in _visible(folder) if path.suffix.lower() in SUFFIXES]
             if not files and split == "train":
                 raise InputError(f"{folder} holds no images")
             paths += files

@@ -64,7 +64,8 @@ def resolve(
 
     early = checked(kind, base | request.given)
     _check_names(early, has_cells=architecture is None or architecture.genes is not None)
-    folder.check_settings(early.model_dump(mode="json", include={"dataset", *request.given}))
+    known = None if stored else {"dataset", *request.given}  # a fresh preset is not yet scaled
+    folder.check_settings(early.model_dump(mode="json", include=known, exclude_none=True))
 
     if not stored:
         base = base | _scaled_to_data(base, request.given, context.dataset)
@@ -88,7 +89,7 @@ def _check_names(settings: SearchSettings | RetrainSettings, *, has_cells: bool)
 def _scaled_to_data(base: Values, given: Values, dataset: Dataset) -> Values:
     """Shrinks a preset's sizes to a small data set. What the user gave is never scaled."""
     val = min(base["val_images"], max(2, len(dataset.available) // 5))
-    rest = len(dataset.split(None, given.get("val_images", val)).train)
+    rest = len(dataset.split(None, given.get("val_images") or val).train)
     return {
         "val_images": val,
         "train_images": min(base["train_images"] or rest, rest),

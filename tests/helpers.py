@@ -1,0 +1,43 @@
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+TINY = ["--dataset", "digits", "--device", "cpu", "--channels", "4", "--cells", "2"]
+TINY_SEARCH = [*TINY, "--epochs", "1", "--val-images", "64", "--budget", "6", "--population", "4"]
+TINY_RETRAIN = [*TINY, "--arch", "DARTS", "--epochs", "4", "--attacks", "fgsm,pgd-10,cw"]
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def candidates(folder):
+    """The journal by index, without the one field that differs between equal runs."""
+    lines = map(json.loads, (Path(folder) / "candidates.jsonl").read_text().splitlines())
+    return sorted(({**line, "seconds": None} for line in lines), key=lambda line: line["index"])
+
+
+def search_results(folder):
+    return candidates(folder), read(Path(folder) / "finalists.json")
+
+
+def snapshot(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}
+
+
+def coloured_images(count, seed, classes=3, size=32):
+    """N x H x W x 3 noise whose brightest channel gives the class away."""
+    labels = np.arange(count) % classes
+    pixels = np.random.default_rng(seed).integers(100, size=(count, size, size, 3), dtype=np.uint8)
+    pixels[np.arange(count), :, :, labels % 3] += 150
+    return pixels, labels
+
+
+def write_class_folders(folder, pixels, labels):
+    for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (folder / f"class{label:02}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"class{label:02}" / f"{number}.png")

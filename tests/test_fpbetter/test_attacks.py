@@ -1,0 +1,162 @@
+import copy
+import sys
+
+import foolbox
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fpbetter import Images, NonFiniteError, named_attack, outcomes, perturb, transfer_images
+from fpbetter.attacks import ATTACKS
+from fpbetter.autoattack import autoattack_version
+from fpbetter.runtime import seeded
+
+GRADIENT_ATTACKS = [*ATTACKS, "pgd-20"]
+
+
+class Affine(nn.Module):
+    def __init__(self, model, scale=1.0, shift=0.0):
+        super().__init__()
+        self.model, self.scale, self.shift = model, scale, shift
+
+    def forward(self, x):
+        return self.model(x) * self.scale + self.shift
+
+
+def linear_problem(classes, count=200):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, classes)).eval()
+    x = torch.rand(count, 3, 4, 4)
+    with torch.no_grad():
+        model[1].bias.copy_(-0.5 * model[1].weight.sum(1))
+        return model, Images(x, model(x).argmax(1))
+
+
+def exactly_robust(model, images, epsilon):
+    """Against each rival, the worst image moves every pixel to one end of its range."""
+    weight, bias = model[1].weight.detach(), model[1].bias.detach()
+    x, labels = images.pixels.flatten(1)[:, None], images.labels
+    lead = weight[None] - weight[labels][:, None]
+    worst = (x + epsilon * lead.sign()).clamp(0, 1)
+    return ((lead * worst).sum(2) + bias - bias[labels][:, None]).amax(1) <= 0
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("fgsm", foolbox.attacks.FGSM()),
+        ("bim", foolbox.attacks.LinfBasicIterativeAttack(rel_stepsize=0.25, steps=7)),
+        ("pgd", foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=7)),
+    ],
+)
+def test_images_match_foolbox(trained, digits, name, reference):
+    # Away from 0 and 1, where foolbox's random start is clipped in another order.
+    x, labels = digits[:128].floats() * 0.8 + 0.1, digits[:128].labels
+    with seeded(1, x.device):
+        ours = perturb(trained, x, labels, named_attack(name), 0.1)
+    with seeded(1, x.device):
+        _, theirs, _ = reference(
+            foolbox.PyTorchModel(trained, (0, 1), "cpu"), x, labels, epsilons=0.1
+        )
+    assert (ours - x).abs().mean() > 0.05
+    assert torch.isclose(ours, theirs, atol=1e-5).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("name", ["fgsm", "bim", "pgd-10", "pgd-50", "cw"])
+def test_attacks_that_can_reach_a_corner_are_exact_on_a_two_class_linear_model(name):
+    model, images = linear_problem(2)
+    exact = exactly_robust(model, images, 0.02)
+    assert 0.2 < exact.float().mean() < 0.8
+    assert torch.equal(outcomes(model, images, [name], 0.02)[name], exact)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+@pytest.mark.parametrize("name", [*GRADIENT_ATTACKS, "transfer"])
+def test_no_attack_breaks_a_provably_robust_image(name, classes):
+    model, images = linear_problem(classes)
+    moved = transfer_images(model, images, 0.01)
+    right = outcomes(model, images, [name], 0.01, transferred=moved)[name]
+    assert right[exactly_robust(model, images, 0.01)].all()
+    assert not right.all()
+
+
+@pytest.mark.parametrize("classes", [2, 3, 4, 10])
+def test_autoattack_is_exact_on_a_linear_model_with_any_number_of_classes(classes):
+    model, images = linear_problem(classes, count=24)
+    images = Images(images.pixels.contiguous(memory_format=torch.channels_last), images.labels)
+    exact, state, tracer = (
+        exactly_robust(model, images, 0.01),
+        torch.get_rng_state(),
+        sys.gettrace(),
+    )
+    assert exact.any()  # so every stage of it runs
+    assert not exact.all()
+    assert torch.equal(outcomes(model, images, ["autoattack"], 0.01)["autoattack"], exact)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert sys.gettrace() is tracer
+    assert (autoattack_version(classes) == "standard") == (classes > 3)
+
+
+def test_epsilon_zero_gives_the_clean_accuracy(trained, digits):
+    results = outcomes(trained, digits[:64], [*GRADIENT_ATTACKS, "autoattack"], 0.0)
+    assert all(torch.equal(right, results["clean"]) for right in results.values())
+
+
+@given(st.sampled_from(GRADIENT_ATTACKS), st.floats(0, 0.5), st.booleans())
+def test_images_stay_in_the_ball_and_in_range(name, epsilon, stop):
+    model, images = linear_problem(3, count=6)
+    x = torch.cat([images.pixels[:4], torch.zeros(1, 3, 4, 4), torch.ones(1, 3, 4, 4)])
+    moved = perturb(model, x, images.labels, named_attack(name), epsilon, stop_when_fooled=stop)
+    assert (moved - x).abs().max() <= epsilon + 1e-7
+    assert 0 <= moved.min() <= moved.max() <= 1
+
+
+def test_shifted_or_scaled_logits_buy_no_robustness(trained, digits):
+    plain, shifted, scaled = (
+        outcomes(model, digits[:128], GRADIENT_ATTACKS, 0.1)
+        for model in (trained, Affine(trained, shift=-50), Affine(trained, scale=1000))
+    )
+    for name in GRADIENT_ATTACKS:
+        assert plain[name].sum() < 0.9 * plain["clean"].sum()
+        assert torch.equal(shifted[name], plain[name])
+        assert scaled[name].sum() <= plain[name].sum() + 1
+
+
+def test_an_image_that_is_wrong_at_any_iterate_is_not_robust():
+    class WrongInABand(nn.Module):
+        def forward(self, x):
+            value = x.flatten(1).mean(1)
+            rival = value - 2 + 10 * ((value > 0.54) & (value < 0.56))
+            return torch.stack([torch.zeros_like(value), rival], 1)
+
+    images = Images(torch.full((1, 1, 2, 2), 0.5), torch.zeros(1, dtype=torch.long))
+    results = outcomes(WrongInABand(), images, ["fgsm", "bim"], 0.1)
+    assert (results["fgsm"].item(), results["bim"].item()) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["fgsm", "autoattack"])
+def test_non_finite_logits_are_a_failure(trained, digits, name):
+    with pytest.raises(NonFiniteError):
+        outcomes(Affine(trained, scale=torch.nan), digits[:8], [name], 0.1)
+
+
+def test_scoring_leaves_the_model_and_the_generator_alone(trained, digits):
+    model = copy.deepcopy(trained).train()
+    model[1].stem.eval()
+    weights, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    modes = [module.training for module in model.modules()]
+    outcomes(model, digits[:32], GRADIENT_ATTACKS, 0.1)
+    transfer_images(model, digits[:32], 0.1)
+    assert all(torch.equal(value, weights[name]) for name, value in model.state_dict().items())
+    assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
+    assert [module.training for module in model.modules()] == modes
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_scoring_is_in_fp32_even_under_autocast(trained, digits):
+    seen = set()
+    with trained.register_forward_hook(lambda _m, x, out: seen.update({x[0].dtype, out.dtype})):  # noqa: SIM117
+        with torch.autocast("cpu", torch.bfloat16):
+            outcomes(trained, digits[:8], ["pgd"], 0.1)
+    assert seen == {torch.float32}

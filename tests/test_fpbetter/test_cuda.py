@@ -1,0 +1,33 @@
+import copy
+
+import pytest
+import torch
+from helpers import read
+
+from fpbetter import Recipe, Trainer, outcomes
+from search_spaces import Blueprint, build, find_architecture
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_a_gpu_scores_as_the_cpu_does(trained, digits):
+    on_cpu = outcomes(trained, digits[:256], ["fgsm", "bim"], 0.1)
+    on_gpu = outcomes(copy.deepcopy(trained).cuda(), digits[:256], ["fgsm", "bim"], 0.1)
+    assert all((on_cpu[name] != on_gpu[name]).sum() <= 2 for name in on_cpu)
+
+
+def test_no_training_step_waits_for_the_gpu(digits):
+    model = build(Blueprint(find_architecture("DARTS"), 10, 8, 3, mean=(0.3,), std=(0.4,))).cuda()
+    trainer = Trainer(model, digits, Recipe(epsilon=0.1, epochs=2))
+    trainer.run_epoch()  # cuDNN's tuning does wait
+    try:
+        epoch = trainer.run_epoch(lambda done: torch.cuda.set_sync_debug_mode(2 if done < 1 else 0))
+    finally:
+        torch.cuda.set_sync_debug_mode(0)
+    assert epoch.loss < trainer.history[0].loss
+
+
+def test_the_whole_pipeline_runs_on_a_gpu(moras):
+    sizes = ["--budget", 4, "--retrain.epochs", 4, "--test-images", 16]
+    moras("run", "--dataset", "digits", "--device", "cuda", *sizes, "--out", "r")
+    assert read("r/finalists.json")[0]["accuracy"]["clean"] > 0.8

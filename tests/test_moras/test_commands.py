@@ -1,0 +1,222 @@
+import csv
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import (
+    TINY,
+    TINY_RETRAIN,
+    TINY_SEARCH,
+    candidates,
+    coloured_images,
+    read,
+    search_results,
+    snapshot,
+    write_class_folders,
+)
+
+from moras import load
+from moras.config import Sources, preset_names, preset_values
+from moras.data import Dataset
+from moras.names import find_finalist
+from moras.settings import RetrainSettings, SearchSettings
+from search_spaces import canonical
+
+QUICK = ["--channels", 4, "--cells", 2, "--epochs", 1, "--attacks", "fgsm"]
+
+
+def test_a_search_stores_the_promised_fields(finished_search):
+    lines, finalists = search_results(finished_search)
+    assert [line["index"] for line in lines] == list(range(6))
+    assert set(lines[0]) == {"index", "genes", "status", "accuracy", "parameters", "seconds"}
+    assert list(lines[0]["accuracy"]) == ["clean", "fgsm", "bim", "pgd", "ffgsm", "transfer"]
+    assert [f["name"] for f in finalists[:4]] == [f"MORNet-digits-{k}" for k in (1, 2, 3, 4)]
+    for finalist in finalists:
+        assert lines[finalist["index"]]["genes"] == finalist["genes"]
+        assert finalist["f1"] == 1 - finalist["accuracy"]["clean"]
+    assert finalists[0]["on_front"]
+    assert read(finished_search / "archive.json")["hypervolume"] > 0
+    assert "torch" in read(finished_search / "run.json")["environments"][0]["libraries"]
+
+
+def test_two_workers_stored_settings_and_a_larger_budget_give_the_same(moras, finished_search):
+    words = ["search", "--config", finished_search / "settings.json", "--workers", 2, "--out", "s"]
+    moras(*words, "--budget", 3)
+    first = Path("s/candidates.jsonl").read_text()
+    moras(*words)
+    assert Path("s/candidates.jsonl").read_text().startswith(first)
+    assert search_results("s") == search_results(finished_search)
+
+
+def test_a_rerun_keeps_its_population_and_changes_no_result(moras):
+    words = ["search", *TINY, *QUICK]
+    moras(*words, "--budget", 2)
+    (folder,) = Path("runs").iterdir()
+    before = snapshot(folder)
+    moras(*words, "--budget", 2)
+    moras(*words, "--budget", 1)
+    assert snapshot(folder) == before
+    assert "  population = 8\n" in moras(*words, "--budget", 100, "--dry-run").out
+
+
+def test_a_search_with_no_fit_candidate_says_why(moras):
+    result = moras(
+        "search", *TINY, *QUICK, "--budget", 2, "--learning-rate", 1e30, "--out", "s", code=1
+    )
+    assert "no candidate is fit (2 x non-finite" in result.err
+    assert not Path("s/finalists.json").exists()
+
+
+def test_a_retraining_that_diverges_stores_no_model(moras):
+    result = moras("retrain", *TINY_RETRAIN, "--learning-rate", 1e30, "--out", "m", code=1)
+    assert "non-finite" in result.err.splitlines()[-1]
+    assert not Path("m/model.json").exists()
+
+
+def test_test_images_never_steer_a_search(moras, refused, tmp_path):
+    write_class_folders(tmp_path / "train", *coloured_images(240, 0, size=8))
+    words = ["--data-dir", tmp_path, *QUICK, "--device", "cpu"]
+    moras("search", *words, "--budget", 2, "--out", "without")
+    assert "no test images" in refused("retrain", *words, "--arch", "DARTS")
+    write_class_folders(tmp_path / "test", *coloured_images(9, 1, size=8))
+    moras("search", *words, "--budget", 2, "--out", "with")
+    assert search_results("with") == search_results("without")
+    assert read("with/finalists.json")[0]["name"] == "MORNet-V1-1"
+
+    write_class_folders(tmp_path / "train", *coloured_images(3, 2, size=8))
+    assert "other data" in refused("search", *words, "--budget", 2, "--out", "with")
+
+
+def test_the_last_line_retrains_the_recommended_finalist(moras, finished_search):
+    shutil.copytree(finished_search, "my run's [b]folder")
+    last = moras("search", *TINY_SEARCH, "--out", "my run's [b]folder").out.splitlines()[-1]
+    label, program, *words = shlex.split(last)
+    assert (label, program) == ("Next:", "moras")
+    moras(*words, *QUICK, "--out", "m")
+    (recommended,) = (f for f in read(finished_search / "finalists.json") if f["recommended"])
+    assert read("m/model.json")["genes"] == recommended["genes"]
+
+
+def test_a_name_means_the_latest_search_and_inherits_from_it(moras, finished_search):
+    shutil.copytree(finished_search, "runs/older")
+    own = ["--epsilon", "16/255", "--skeleton", "plain", "--method", "fgsm-rs"]
+    moras("search", *TINY, *QUICK, *own, "--budget", 1, "--out", "runs/newer")
+    result = moras("retrain", "--arch", "mornet-digits-1", *QUICK, "--out", "m")
+    assert "MORNet-digits-1 is taken from runs/newer" in result.err
+    card = read("m/model.json")
+    assert card["genes"] == candidates("runs/newer")[0]["genes"]
+    assert (card["training"]["epsilon"], card["blueprint"]["skeleton"]) == (16 / 255, "plain")
+
+
+def test_a_finalist_off_the_front_says_so(moras, finished_search):
+    name = next(f["name"] for f in read(finished_search / "finalists.json") if not f["on_front"])
+    result = moras("retrain", "--arch", name, "--from", finished_search, *QUICK)
+    assert "off that search's front" in result.err
+
+
+def test_the_shipped_finalists_serve_a_fresh_clone():
+    found = find_finalist("MORNet-V1-4", None)
+    assert found.where == "the finalists shipped with moras"
+    assert found.finalist.genes == canonical(found.finalist.genes)
+    inherited = {"dataset": "cifar10", "epsilon": 8 / 255, "skeleton": "residual", "flip": True}
+    assert found.inherited(None) == inherited
+
+
+def test_a_loaded_model_has_the_reported_accuracy(finished_model):
+    model, test = load(finished_model), Dataset("digits", None).test
+    right = model(torch.from_numpy(test.pixels) / 255).argmax(1).numpy() == test.labels
+    evaluation, card = read(finished_model / "evaluation.json"), read(finished_model / "model.json")
+    assert not model.training
+    assert evaluation["accuracy"]["clean"] == right.mean() > 0.8
+    assert (evaluation["images"], evaluation["epsilon"], evaluation["checkpoint"]) == (
+        360,
+        0.1,
+        "best",
+    )
+    assert card["classes"] == list("0123456789")
+    assert card["blueprint"]["architecture"]["concatenate"] == "all"
+    history = read(finished_model / "history.json")
+    assert card["validation"]["pgd-10"] == max(epoch["validation"]["pgd-10"] for epoch in history)
+    split = read(finished_model / "split.json")
+    assert not set(split["train"]) & {*split["val"], *test.hex_hashes()}
+
+
+def test_evaluate_keeps_earlier_results_and_redoes_nothing(moras, finished_model):
+    folder = Path(shutil.copytree(finished_model, "m"))
+    first = read(folder / "evaluation.json")
+    moras(
+        "evaluate",
+        folder,
+        "--epsilon",
+        0,
+        "--attacks",
+        "pgd,transfer,autoattack",
+        "--test-images",
+        50,
+    )
+    second = read(folder / "evaluation.json")
+    assert set(second["accuracy"].values()) == {second["worst_case"]}
+    assert second["attack_images"] == {"pgd": 50, "transfer": 50, "autoattack": 50}
+    kept = [read(path) for path in (folder / "evaluations").glob("*.json")]
+    assert first in kept
+    assert second in kept
+
+    chunks = (folder / "evaluations/chunks.jsonl").read_text()
+    moras("evaluate", folder, "--attacks", "fgsm,pgd-10,cw")
+    assert read(folder / "evaluation.json") == first
+    assert (folder / "evaluations/chunks.jsonl").read_text() == chunks
+
+
+def test_the_worst_case_is_per_image_on_the_images_that_all_attacks_saw(moras, finished_model):
+    words = ["--attacks", "fgsm,autoattack", "--epsilon", 0.22, "--autoattack-images", 6]
+    moras("evaluate", finished_model, *words, "--out", "e")
+    result = read("e/evaluation.json")
+    rows = list(csv.DictReader(Path("e", result["outcomes"]).read_text().splitlines()))
+    assert [row["autoattack"] != "" for row in rows] == [True] * 6 + [False] * 354
+    both = [row["fgsm"] == row["autoattack"] == "1" for row in rows[:6]]
+    assert (result["worst_case"], result["worst_case_images"]) == (sum(both) / 6, 6)
+
+
+def test_run_retrains_and_evaluates_every_finalist(moras):
+    second = ["--retrain.epochs", 2, "--retrain.cells", 1, "--retrain.attacks", "pgd-3"]
+    moras("run", *TINY, *QUICK, "--budget", 2, "--test-images", 40, *second, "--out", "r")
+    models = list(Path("r/models").iterdir())
+    genes = [read(model / "model.json")["genes"] for model in models]
+    assert sorted(genes) == sorted(finalist["genes"] for finalist in read("r/finalists.json"))
+    for model in models:
+        settings = read(model / "settings.json")
+        assert (settings["epochs"], settings["cells"], settings["channels"]) == (2, 1, 8)
+        assert read(model / "evaluation.json")["attack_images"] == {"pgd-3": 40}
+    before = snapshot("r")
+    moras("run", "--config", "r/settings.json", "--out", "r")
+    assert snapshot("r") == before
+
+
+def test_a_dry_run_prints_the_cost_and_stores_nothing(moras, finished_model):
+    out = moras("run", *TINY, "--budget", 3, "--epsilon", "8/255", "--dry-run").out
+    assert f"  epsilon = {8 / 255}\n" in out
+    assert "In all, 6 training(s)" in out
+    assert (
+        "In all, 0 training(s)" in moras("evaluate", finished_model, "--out", "e", "--dry-run").out
+    )
+    assert list(Path().iterdir()) == []
+
+
+def test_files_then_flags_win_and_a_file_may_be_saved_on_windows():
+    text = 'epochs = 5\r\nbatch-size = 32\r\nattacks = "FGSM, pgd"\r\n[search]\r\nepochs = 7\r\n'
+    Path("a.toml").write_bytes(text.encode("utf-8-sig"))
+    Path("b.toml").write_text("batch_size = 16\ncells = 3\nbudget = 9")
+    sources = Sources.read(["a.toml", "cpu", "b.toml"], {"cells": 4})
+    shared = {"batch_size": 16, "cells": 4, "attacks": ("fgsm", "pgd")}
+    assert sources.presets == ("cpu",)
+    assert sources.request(SearchSettings, "search").given == shared | {"epochs": 7, "budget": 9}
+    assert sources.request(RetrainSettings, "retrain").given == shared | {"epochs": 5}
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_a_retraining_is_longer_than_a_candidates_in_every_preset(name):
+    search = SearchSettings(**preset_values([name], SearchSettings, "search"))
+    retrain = RetrainSettings(**preset_values([name], RetrainSettings, "retrain"))
+    assert retrain.epochs > search.epochs

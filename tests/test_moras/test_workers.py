@@ -1,0 +1,96 @@
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from moras.settings import Shared
+from moras.workers.pool import Failure
+from moras.workers.site import Site, Team
+
+
+@dataclass
+class Flaky:
+    """Fails in one way until it has been tried more than `failures` times."""
+
+    way: str
+    failures: int
+    log: Path
+
+    def __call__(self, worker):
+        with self.log.open("a") as file:
+            file.write("x")
+        if len(self.log.read_text()) > self.failures:
+            return "done"
+        if self.way == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.way == "crash":
+            os._exit(7)
+        raise MemoryError if self.way == "memory" else ValueError("bad\nand more")
+
+
+def mark(worker):
+    worker.arrays["flag"][0] += 1
+    return os.getpid(), int(worker.arrays["flag"][0])
+
+
+def pool_of(workers, **arrays):
+    return Site(Shared(device="cpu")).pool(Team(workers, 1), arrays)
+
+
+@pytest.mark.parametrize("way", ["kill", "crash", "memory"])
+def test_a_passing_failure_is_retried(way, tmp_path):
+    with pool_of(1) as pool:
+        pool.submit("task", Flaky(way, 2, tmp_path / "log"))
+        assert pool.next_result() == ("task", "done")
+
+
+@pytest.mark.parametrize(
+    ("way", "tries", "reason"),
+    [
+        ("error", 1, "ValueError: bad"),
+        ("memory", 3, "out of memory (MemoryError)"),
+        ("crash", 3, "its worker crashed with exit code 7"),
+        ("kill", 25, "its worker was killed, perhaps for lack of memory"),
+    ],
+)
+def test_a_task_that_always_fails_ends_with_its_reason(way, tries, reason, tmp_path):
+    with pool_of(2) as pool:
+        pool.submit("bad", Flaky(way, 100, tmp_path / "bad"))
+        pool.submit("good", Flaky(way, 0, tmp_path / "good"))
+        results = dict(pool.next_result() for _ in range(2))
+    assert results == {"bad": Failure(reason, way), "good": "done"}
+    assert len((tmp_path / "bad").read_text()) == tries
+
+
+def test_workers_share_one_copy_of_the_arrays(tmp_path):
+    with pool_of(2, flag=np.zeros(1, np.int64)) as pool:
+        pool.submit("first", mark)
+        first = pool.next_result()[1]
+        pool.submit("occupies the first worker", Flaky("error", 0, tmp_path / "log"))
+        pool.submit("second", mark)
+        second = dict(pool.next_result() for _ in range(2))["second"]
+    assert first[0] != second[0]
+    assert (first[1], second[1]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "threads", "gpus", "tasks", "bytes_each", "expected"),
+    [
+        (None, None, 0, 99, 1, Team(16, 1)),
+        (None, None, 0, 3, 1, Team(3, 5)),
+        (None, "4", 0, 99, 1, Team(4, 4)),
+        (2, None, 0, 99, 1, Team(2, 8)),
+        (2, "1", 0, 99, 1, Team(2, 1)),
+        (None, None, 0, 99, 20, Team(4, 4)),
+        (None, None, 2, 99, 1, Team(8, 2)),
+        (None, None, 2, 99, 500, Team(2, 8)),
+    ],
+)
+def test_workers_divide_16_cores(given, threads, gpus, tasks, bytes_each, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads or "")
+    monkeypatch.setattr(Site, "_count_processors", lambda *_, **__: (16, gpus))
+    monkeypatch.setattr(Site, "_memory", lambda _: 100)
+    assert Site(Shared(workers=given)).team(tasks, bytes_each) == expected
