@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from moras import dry_run as dry
 from moras import terminal
-from moras.config import Request, Sources, checked, preset_values
+from moras.config import Request, Sources, Values, checked, preset_values
 from moras.errors import InputError, RunError, as_input_error
 from moras.evolution.archive import Archive
 from moras.names import find_finalist, is_finalist_name
@@ -18,6 +19,7 @@ from moras.settings import (
     SearchSettings,
     Shared,
     TestImages,
+    Testing,
 )
 from moras.stages.evaluating import Evaluation, check_test_images, evaluate_all, print_evaluation
 from moras.stages.planning import Context
@@ -93,18 +95,23 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
     for name in Shared.model_fields.keys() - {"epsilon", "seed", "transfer_epochs"}:
         if request.given.get(name) != second.given.get(name):
             raise InputError(f"on run, {name} holds for both stages; set it outside their tables")
-    stored = checked(RetrainSettings, second.given).model_dump(
-        mode="json", include=second.given.keys() - CHANGEABLE - {"dataset", "data_dir"}
+    search = Search.plan(request, out, context)
+
+    def plan(architecture: Architecture, name: str, given: Values) -> Retraining:
+        # The search's stored preset holds here too, so a change of device does not switch it.
+        request, parent = Request(search.resolved.presets, given), search.folder.path / "models"
+        return Retraining.plan(architecture, name, request, context, out=None, parent=parent)
+
+    # Planning a stand-in shows bad input before the search. Its resolved settings name the models'
+    # folders, so those are the same whether flags or the stored settings.json continue the run.
+    stand_in = plan(find_architecture("DARTS"), "a finalist", second.given)
+    unstored = (
+        CHANGEABLE
+        | {"arch", "dataset", "data_dir"}
+        | Testing.model_fields.keys() - second.given.keys()
     )
-    search = Search.plan(request, out, context, {"retrain": stored})
-    # The retraining follows the stored preset, which a change of device would otherwise switch.
-    second = Request(search.resolved.presets, second.given)
-
-    def plan(architecture: Architecture, name: str) -> Retraining:
-        parent = search.folder.path / "models"
-        return Retraining.plan(architecture, name, second, context, out=None, parent=parent)
-
-    stand_in = plan(find_architecture("DARTS"), "a finalist")  # bad input shows before the search
+    settled = stand_in.settings.model_dump(mode="json", exclude=set(unstored))
+    search = replace(search, extra_settings={"retrain": settled})
     if dry_run:
         dry.report(
             dry.seconds_so_far(), [dry.of_search(search), *dry.of_finalists(stand_in, search)]
@@ -112,7 +119,9 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
         return
     with search.claimed():
         archive = search.carry_out()
-        retrainings = [plan(Architecture(f.genes), f.name) for f in archive.finalists]
+        retrainings = [
+            plan(Architecture(f.genes), f.name, second.given | settled) for f in archive.finalists
+        ]
         results = _retrain_and_evaluate(retrainings)
     name = _recommended(archive) if _recommended(archive) in results else next(iter(results))
     folder = next(r.folder.path for r in retrainings if r.name == name)

@@ -36,9 +36,7 @@ class Search:
     extra_settings: Values  # `run` stores its retraining's here
 
     @classmethod
-    def plan(
-        cls, request: Request, out: Path | None, context: Context, extra: Values | None = None
-    ) -> "Search":
+    def plan(cls, request: Request, out: Path | None, context: Context) -> "Search":
         name = default_name("search", context.dataset.name, request)
         folder = RunFolder(out or RUNS / name, "search")
         resolved = resolve(SearchSettings, "search", request, folder, context)
@@ -54,7 +52,7 @@ class Search:
         settings = settings.model_copy(update=kept | found)
         resolved = replace(resolved, settings=settings, base=resolved.base | kept)
 
-        search = cls(context, resolved, folder, job, team, extra or {})
+        search = cls(context, resolved, folder, job, team, {})
         folder.check(search.origin)
         return search
 

@@ -41,7 +41,9 @@ def _binding(kind: Kind, values: Values) -> Values:
 
 def default_name(kind: Kind, dataset: str, request: Request) -> str:
     given = _binding(kind, request.given)
-    given.pop("dataset", None)
+    given = {
+        name: value for name, value in given.items() if name != "dataset" and value is not None
+    }
     suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
     return f"{kind}-{dataset}{suffix}"
 
