@@ -1,11 +1,13 @@
 """Checks that speed costs no accuracy: moras and the yardstick on the same genomes and images.
 
-Each seed draws its own genome. Results are kept in --out, so the script can be stopped and rerun.
+Each seed draws its own genome. moras trains as its cpu preset does, with mirroring but no shifts;
+the yardstick does both. The yardstick never changes, so its slow results are kept in --out.
 """
 
 import argparse
 import json
 import random
+import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +20,7 @@ from moras.config import preset_values
 from moras.data import Labelled
 from moras.settings import SearchSettings
 from moras.tasks import Job, TrainCandidate
-from moras.workers.pool import Worker, perform
+from moras.workers.pool import Failure, Worker, perform
 from search_spaces import Architecture, random_genes
 
 
@@ -43,12 +45,18 @@ def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict
     job = Job.of(Architecture(genes), settings, train, int(train.labels.max()) + 1)
     worker = Worker(train.arrays("train") | val.arrays("val"), args.device)
     candidate = perform(TrainCandidate(0, job, ("pgd",)), worker, torch.get_num_threads())
-    return {"accuracy": candidate.accuracy, "status": candidate.status}
+    if isinstance(candidate, Failure):
+        sys.exit(candidate.reason)
+    return candidate.accuracy
 
 
 def textbook(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict:
     sizes = {"epochs": args.epochs, "train": args.train, "val": args.val}
-    return run_textbook(args.data, list(genes), seed=seed, device=args.device, **sizes)[0]
+    path = args.out / f"textbook-{args.epochs}x{args.train}+{args.val}-{seed}.json"
+    if not path.exists():
+        result, _ = run_textbook(args.data, list(genes), seed=seed, device=args.device, **sizes)
+        path.write_text(json.dumps(result))
+    return json.loads(path.read_text())["accuracy"]
 
 
 def main() -> None:
@@ -65,13 +73,8 @@ def main() -> None:
     for side in (product, textbook):
         if args.only not in (None, side.__name__):
             continue
-        scores = []
-        for seed in range(args.seeds):
-            path = args.out / f"{side.__name__}-{args.epochs}x{args.train}+{args.val}-{seed}.json"
-            if not path.exists():
-                genes = random_genes(np.random.default_rng(seed))
-                path.write_text(json.dumps(side(args, genes, seed)))
-            scores.append(json.loads(path.read_text())["accuracy"])
+        genomes = [random_genes(np.random.default_rng(seed)) for seed in range(args.seeds)]
+        scores = [side(args, genes, seed) for seed, genes in enumerate(genomes)]
         for name in ("clean", "pgd"):
             shares = [score[name] for score in scores]
             each = " ".join(f"{share:.1%}" for share in shares)

@@ -73,8 +73,14 @@ def named_attack(name: str) -> Attack:
     return ATTACKS[name]
 
 
+def check_epsilon(epsilon: float) -> None:
+    if not 0 <= epsilon < 1:
+        raise ValueError(f"epsilon must be at least 0 and below 1, such as 8 / 255, not {epsilon}")
+
+
 def ball(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The lowest and the highest value that each pixel may take."""
+    check_epsilon(epsilon)
     return (x - epsilon).clamp_(min=0), (x + epsilon).clamp_(max=1)
 
 

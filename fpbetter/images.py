@@ -32,6 +32,18 @@ class Images:
     def to(self, device: torch.device | str) -> "Images":
         return Images(self.pixels.to(device), self.labels.to(device, torch.int64))
 
+    def check_range(self) -> None:
+        """Attacks clip to [0, 1], so normalised images would give plausible but wrong figures."""
+        if len(self) == 0:
+            raise ValueError("there are no images")
+        if (
+            self.pixels.dtype != torch.uint8
+            and not 0 <= self.pixels.min() <= self.pixels.max() <= 1
+        ):
+            raise ValueError(
+                "pixels must be uint8, or floats in [0, 1]; normalise inside the model"
+            )
+
     def floats(self) -> Tensor:
         return self.pixels / 255 if self.pixels.dtype == torch.uint8 else self.pixels.float()
 

@@ -1,9 +1,11 @@
 """Everything that decides how a network is trained."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
+
+from fpbetter.attacks import check_epsilon
 
 # The authors' code leaves 0.5 on the true class of ten.
 AUTHORS_LABEL_SMOOTHING = 0.556
@@ -30,6 +32,16 @@ class Recipe:
     mu: float = 0.04
     sampled_share: float = 1.0
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_epsilon(self.epsilon)
+        for name, hint in get_type_hints(type(self)).items():
+            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
+                raise ValueError(f"{name} is one of {get_args(hint)}, not {getattr(self, name)!r}")
+        if self.epochs < 1 or self.batch_size < 2:
+            raise ValueError("epochs must be at least 1, and batch_size at least 2")
+        if not all(0 <= share <= 1 for share in (self.p_min, self.mu, self.sampled_share)):
+            raise ValueError("p_min, mu and sampled_share must lie in 0..1")
 
     @property
     def smoothing(self) -> float:

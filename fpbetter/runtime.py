@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,13 @@ def frozen(model: nn.Module) -> Iterator[None]:
             weight.requires_grad_(True)
 
 
+def cudnn_mode(*, fast: bool) -> AbstractContextManager[None]:
+    """Turns kernel tuning and TF32 on or off, and respects a caller's wish for determinism."""
+    cudnn = torch.backends.cudnn
+    tuned, deterministic = fast and not cudnn.deterministic, cudnn.deterministic
+    return cudnn.flags(cudnn.enabled, tuned, deterministic=deterministic, allow_tf32=fast)
+
+
 @contextmanager
 def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
     """Seeded, frozen, in full fp32 and in eval mode; afterwards everything is as it was."""
@@ -63,11 +70,12 @@ def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
     model.eval()
     try:
         with (
+            torch.inference_mode(False),
             seeded(seed, device),
             frozen(model),
             torch.autocast(device.type, enabled=False),
             # Batches shrink as images fall, and cuDNN would tune itself anew for each size.
-            torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
+            cudnn_mode(fast=False),
         ):
             yield
     finally:

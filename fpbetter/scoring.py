@@ -5,7 +5,15 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from fpbetter.attacks import ATTACKS, is_right, named_attack, perturb, pgd_steps, require_finite
+from fpbetter.attacks import (
+    ATTACKS,
+    check_epsilon,
+    is_right,
+    named_attack,
+    perturb,
+    pgd_steps,
+    require_finite,
+)
 from fpbetter.autoattack import autoattack
 from fpbetter.images import Images
 from fpbetter.runtime import derive_seed, device_of, evaluating
@@ -38,6 +46,7 @@ def predictions(model: nn.Module, images: Images) -> Tensor:
         return torch.cat([require_finite(model(b.floats())).argmax(1) for b in batches]).cpu()
 
 
+@torch.inference_mode(False)
 def outcomes(
     model: nn.Module,
     images: Images,
@@ -51,7 +60,10 @@ def outcomes(
 
     The attack `transfer` scores `transferred`, which `transfer_images` makes.
     """
+    attacks = [attacks] if isinstance(attacks, str) else attacks
     check_attacks(attacks)
+    check_epsilon(epsilon)
+    images.check_range()
     if "transfer" in attacks and transferred is None:
         raise ValueError("the attack 'transfer' needs the images that transfer_images makes")
     clean = predictions(model, images) == images.labels.cpu()
@@ -82,6 +94,7 @@ def _withstands(model: nn.Module, images: Images, name: str, epsilon: float) -> 
 
 def transfer_images(source: nn.Module, images: Images, epsilon: float) -> Tensor:
     """FGSM images of `source`, to be scored on other models."""
+    images.check_range()
     size, made = scoring_batch_size(source), []
     with evaluating(source, seed=0):
         for start in range(0, len(images), size):

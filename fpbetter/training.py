@@ -14,7 +14,7 @@ from fpbetter.fitness import Scores, validate
 from fpbetter.images import Images, batch_count, training_batches
 from fpbetter.methods import Step, named_method
 from fpbetter.recipe import Recipe
-from fpbetter.runtime import derive_seed, device_of, seeded
+from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
 from fpbetter.sampler import Sampler
 
 OnStep = Callable[[float], None]
@@ -43,6 +43,9 @@ class Trainer:
     def __init__(
         self, model: nn.Module, images: Images, recipe: Recipe, validation: Images | None = None
     ) -> None:
+        for part in (images, validation):
+            if part is not None:
+                part.check_range()
         self.model, self.recipe = model, recipe
         self.device = device_of(model)
         self.images = images.to(self.device)
@@ -71,7 +74,7 @@ class Trainer:
         # Seeding each epoch leaves no random state to store.
         with (
             seeded(derive_seed(self.recipe.seed, number), self.device),
-            torch.backends.cudnn.flags(enabled=True, benchmark=True),
+            cudnn_mode(fast=True),
             torch.enable_grad(),
         ):
             loss, accuracy = self._train_once_through(on_step)

@@ -137,6 +137,8 @@ def execute(arguments: Sequence[str]) -> int:
         return _fail(str(error), 2)
     except RunError as error:
         return _fail(str(error), 1)
+    except OSError as error:  # a path that the system refuses to read, or cannot hold
+        return _fail(str(error), 2 if error.filename else 1)
     except Stopped as stop:
         terminal.say(f"Stopped by {stop}; finished work is kept.")
         terminal.say(f"To continue: {terminal.command(*arguments)}")

@@ -21,14 +21,15 @@ from moras.settings import (
     TestImages,
     Testing,
 )
-from moras.stages.evaluating import Evaluation, check_test_images, evaluate_all, print_evaluation
+from moras.stages.evaluating import Evaluation, check_test_images, evaluate_all
 from moras.stages.planning import Context
 from moras.stages.retraining import Retraining, retrain_all
 from moras.stages.searching import Search
 from moras.storage.evaluations import check_destination
 from moras.storage.files import short_hash
-from moras.storage.folder import RUNS, locked
+from moras.storage.folder import locked
 from moras.storage.model import StoredModel
+from moras.tables import print_evaluation
 from search_spaces import Architecture, find_architecture
 
 # On `run`, these reach the retraining too. All others apply to the search alone.
@@ -43,7 +44,7 @@ def search_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None
     request = sources.request(SearchSettings, "search")
     search = Search.plan(request, out, Context.open(request.given))
     if dry_run:
-        dry.report(dry.seconds_so_far(), [dry.of_search(search)])
+        dry.report(search.context, lambda: [dry.of_search(search)])
         return
     with search.claimed():
         archive = search.carry_out()
@@ -56,12 +57,12 @@ def retrain_command(
     request = sources.request(RetrainSettings, "retrain")
     architecture, name, request = _choose_architecture(request, search_folder)
     context = Context.open(request.given)
-    retraining = Retraining.plan(architecture, name, request, context, out=out, parent=RUNS)
+    retraining = Retraining.plan(architecture, name, request, context, out=out)
     if dry_run:
-        dry.report(dry.seconds_so_far(), dry.of_retraining(retraining))
+        dry.report(context, lambda: dry.of_retraining(retraining))
         return
     results = _retrain_and_evaluate([retraining])
-    _suggest_next_evaluation(retraining.folder.path, results[name], context)
+    _suggest_next_evaluation(retraining.folder.path, results[name], context, sources)
 
 
 def evaluate_command(folder: Path, sources: Sources, out: Path | None, *, dry_run: bool) -> None:
@@ -79,13 +80,13 @@ def evaluate_command(folder: Path, sources: Sources, out: Path | None, *, dry_ru
     evaluation = Evaluation.plan(model, checked(EvaluateSettings, values), out, context)
     check_test_images(request.given, context.dataset)
     if dry_run:
-        dry.report(dry.seconds_so_far(), [dry.of_evaluation(evaluation)])
+        dry.report(context, lambda: [dry.of_evaluation(evaluation)])
         return
     with locked(out):
         terminal.note(f"Preset {', '.join(presets)} on {context.site.device}")
         (result,) = evaluate_all([evaluation])
     print_evaluation(result, out)
-    _suggest_next_evaluation(folder, result, context)
+    _suggest_next_evaluation(folder, result, context, sources, out)
 
 
 def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
@@ -99,23 +100,18 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
 
     def plan(architecture: Architecture, name: str, given: Values) -> Retraining:
         # The search's stored preset holds here too, so a change of device does not switch it.
-        request, parent = Request(search.resolved.presets, given), search.folder.path / "models"
-        return Retraining.plan(architecture, name, request, context, out=None, parent=parent)
+        request = Request(search.resolved.presets, given)
+        return Retraining.plan(architecture, name, request, context, search=search.folder.path)
 
     # Planning a stand-in shows bad input before the search. Its resolved settings name the models'
     # folders, so those are the same whether flags or the stored settings.json continue the run.
     stand_in = plan(find_architecture("DARTS"), "a finalist", second.given)
-    unstored = (
-        CHANGEABLE
-        | {"arch", "dataset", "data_dir"}
-        | Testing.model_fields.keys() - second.given.keys()
-    )
-    settled = stand_in.settings.model_dump(mode="json", exclude=set(unstored))
+    left_to_preset = Testing.model_fields.keys() - second.given.keys()
+    unstored = {*CHANGEABLE, *left_to_preset, "arch", "dataset", "data_dir"}
+    settled = stand_in.settings.model_dump(mode="json", exclude=unstored)
     search = replace(search, extra_settings={"retrain": settled})
     if dry_run:
-        dry.report(
-            dry.seconds_so_far(), [dry.of_search(search), *dry.of_finalists(stand_in, search)]
-        )
+        dry.report(context, lambda: [dry.of_search(search), *dry.of_finalists(stand_in, search)])
         return
     with search.claimed():
         archive = search.carry_out()
@@ -123,10 +119,10 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
             plan(Architecture(f.genes), f.name, second.given | settled) for f in archive.finalists
         ]
         results = _retrain_and_evaluate(retrainings)
-    name = _recommended(archive) if _recommended(archive) in results else next(iter(results))
+    name = _recommended(archive)
     folder = next(r.folder.path for r in retrainings if r.name == name)
     terminal.say(f"Recommended, on the search's validation images: {name} in {folder}")
-    _suggest_next_evaluation(folder, results[name], context)
+    _suggest_next_evaluation(folder, results[name], context, sources)
 
 
 def _choose_architecture(
@@ -144,6 +140,8 @@ def _choose_architecture(
     found = find_finalist(text, search_folder)
     finalist = found.finalist
     terminal.note(f"{finalist.name} is taken from {found.where}")
+    if not found.finished:
+        terminal.note("That search is unfinished, so its names may still move")
     if not finalist.on_front:
         terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
     inherited = found.inherited(request.given.get("dataset"))
@@ -164,7 +162,7 @@ def _retrain_and_evaluate(retrainings: Sequence[Retraining]) -> dict[str, dict[s
     for retraining, result in zip(trained, results, strict=True):
         print_evaluation(result, retraining.folder.path)
     if problems:
-        terminal.say(problems)
+        raise RunError(problems)
     return {retraining.name: result for retraining, result in zip(trained, results, strict=True)}
 
 
@@ -172,12 +170,20 @@ def _recommended(archive: Archive) -> str:
     return next(finalist.name for finalist in archive.finalists if finalist.recommended)
 
 
-def _suggest_next_evaluation(model: Path, result: dict[str, Any], context: Context) -> None:
-    everything = len(context.dataset.test)
-    if result["attack_images"].get("autoattack", 0) < everything:
-        _suggest("evaluate", model, "--test-images", everything)
-    else:
-        _suggest("evaluate", model, "--epsilon", terminal.in_255ths(result["epsilon"] / 2))
+def _suggest_next_evaluation(
+    model: Path, result: dict[str, Any], context: Context, sources: Sources, out: Path | None = None
+) -> None:
+    """A few times more images under AutoAttack or, once it has seen all, a smaller epsilon."""
+    given = sources.request(EvaluateSettings, "retrain", ("data_dir", "device", "ray")).given
+    flags = {name: given.get(name) for name in ("data_dir", "device", "ray")}
+    flags["out"] = None if out == model else out
+    flags["checkpoint"] = None if result["checkpoint"] == "best" else result["checkpoint"]
+    attacked, everything = result["attack_images"].get("autoattack", 0), len(context.dataset.test)
+    flags["epsilon"] = terminal.in_255ths(result["epsilon"] / (2 if attacked == everything else 1))
+    if 0 < attacked < everything:
+        flags["test_images"] = min(4 * attacked, everything)
+    pairs = ((f"--{name.replace('_', '-')}", value) for name, value in flags.items() if value)
+    _suggest("evaluate", model, *(word for pair in pairs for word in pair))
 
 
 def _suggest(*words: object) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -191,12 +191,10 @@ def _of_chunks(
     return Estimate("evaluate", settings, 0, team, seconds, timings)
 
 
-def seconds_so_far() -> float:
-    """Once a command is planned, this is what it has spent on imports and reading images."""
-    return float(time.time() - psutil.Process().create_time())
-
-
-def report(start_up: float, estimates: Sequence[Estimate]) -> None:
+def report(context: Context, measure: Callable[[], Sequence[Estimate]]) -> None:
+    start_up = time.time() - psutil.Process().create_time()  # imports, and reading the images
+    context.site.deadline = math.inf  # the time limit is the real run's
+    estimates = measure()
     printed: list[Settings] = []
     for estimate in estimates:
         if estimate.settings not in printed:

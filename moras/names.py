@@ -11,7 +11,7 @@ from moras.config import CONFIGS, Values
 from moras.errors import InputError
 from moras.evolution.archive import Finalist
 from moras.storage.files import read_json, read_versioned
-from moras.storage.folder import RUNS
+from moras.storage.folder import RUNS, RunFolder
 
 PAPER_FAMILIES = {"cifar10": "V1", "cifar100": "V2"}
 
@@ -30,6 +30,7 @@ class Found:
     recommended: Finalist
     settings: Values  # of its search
     where: str
+    finished: bool
 
     def inherited(self, dataset: str | None) -> Values:
         """What a retraining takes from the search; on other data, only the skeleton."""
@@ -54,6 +55,10 @@ def find_finalist(name: str, search: Path | None) -> Found:
         if search:
             raise InputError(f"--from {search} is not a search with finalists")
         raise InputError(f"unknown architecture {name!r}: {RUNS}/ has no finished {dataset} search")
+    record = (
+        RunFolder(folder, "search").record() if search and (search / "run.json").exists() else None
+    )
+    finished = record is None or bool(record["finished"])
     where = "the finalists shipped with moras" if folder == shipped else str(folder)
     try:
         finalists = TypeAdapter(list[Finalist]).validate_python(
@@ -64,7 +69,9 @@ def find_finalist(name: str, search: Path | None) -> Found:
     for finalist in finalists:
         if finalist.name.lower() == name.lower():
             recommended = max(finalists, key=lambda other: other.recommended)
-            return Found(finalist, recommended, read_json(folder / "settings.json"), where)
+            return Found(
+                finalist, recommended, read_json(folder / "settings.json"), where, finished
+            )
     known = ", ".join(finalist.name for finalist in finalists)
     raise InputError(f"unknown architecture {name!r}; in {where} there are {known}")
 

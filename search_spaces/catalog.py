@@ -75,6 +75,8 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_tracing() and x.shape[1] != len(self.mean):  # one would broadcast
+            raise ValueError(f"expected N x {len(self.mean)} x H x W images, not {tuple(x.shape)}")
         return ((x - self.mean) / self.std).to(memory_format=torch.channels_last)
 
 

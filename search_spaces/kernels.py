@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def _will_backpropagate(x: Tensor) -> bool:
+    # A traced or exported graph gets torch's own operations.
+    return x.requires_grad and not torch.jit.is_tracing() and not torch.compiler.is_exporting()
+
+
 def every_other_pixel(x: Tensor, offset: int = 0) -> Tensor:
     # Sliced as N x H x W x C, or the gradient would come back channels-first.
     return x.permute(0, 2, 3, 1)[:, offset::2, offset::2].contiguous().permute(0, 3, 1, 2)
@@ -29,7 +34,7 @@ class _Concatenate(torch.autograd.Function):
 def join_channels(parts: list[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
-    return _Concatenate.apply(*parts) if parts[0].requires_grad else torch.cat(parts, 1)
+    return _Concatenate.apply(*parts) if _will_backpropagate(parts[0]) else torch.cat(parts, 1)
 
 
 class _DilatedDepthwise(torch.autograd.Function):
@@ -65,7 +70,7 @@ class DilatedDepthwiseConv(nn.Conv2d):
         super().__init__(channels, channels, kernel, stride, kernel - 1, 2, channels, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu" or not x.requires_grad or torch.is_autocast_enabled("cpu"):
+        if x.device.type != "cpu" or not _will_backpropagate(x) or torch.is_autocast_enabled("cpu"):
             return super().forward(x)
         if self.stride[0] == 2:  # it reads only the even pixels, where it is not dilated
             padding = self.kernel_size[0] // 2
@@ -75,15 +80,17 @@ class DilatedDepthwiseConv(nn.Conv2d):
 
 
 class AveragePool(nn.Module):
-    """3 x 3 average pooling that does not count the padding, as a depthwise convolution."""
+    """3 x 3 average pooling that does not count the padding, as a depthwise convolution.
+
+    GPUs need this form too: in torch releases from before July 2026, padded channels-last pooling
+    gives wrong gradients on CUDA, which would weaken every attack.
+    """
 
     def __init__(self, stride: int) -> None:
         super().__init__()
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":
-            return F.avg_pool2d(x, 3, self.stride, 1, count_include_pad=False)
         channels = x.shape[1]
         ones = x.new_ones(channels, 1, 3, 3)
         sums = F.conv2d(x, ones, None, self.stride, 1, groups=channels)

@@ -41,7 +41,7 @@ class Split:
 
 class Dataset:
     def __init__(self, name: str, folder: Path | None) -> None:
-        if name != "digits" and folder and not folder.is_dir():
+        if folder and not folder.is_dir():
             raise InputError(f"the data folder {folder} does not exist; see --data-dir")
         self.name, self.folder = name, folder or DEFAULT_DATA_DIR
 

@@ -33,6 +33,10 @@ class Strategy(Protocol):
         """Genomes without end; the first that is new to the search is trained."""
 
 
+def default_lag(workers: int) -> int:
+    return max(8, 2 * workers)
+
+
 def _at_random(rng: np.random.Generator) -> Iterator[Genes]:
     while True:
         yield random_genes(rng)

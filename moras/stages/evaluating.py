@@ -144,22 +144,31 @@ class Evaluation:
 
 
 def evaluate_all(evaluations: Sequence[Evaluation]) -> list[dict[str, Any]]:
-    """Evaluates models that share their test images, in locked folders, and stores the results."""
+    """Evaluates models that share their test images, in locked folders, and stores the results.
+
+    If one cannot be evaluated, the others' results are stored before that is raised.
+    """
     stores = [evaluation.store() for evaluation in evaluations]
-    _attack_missing_chunks(evaluations, stores)
+    failures = _attack_missing_chunks(evaluations, stores)
     results = []
-    for evaluation, store in zip(evaluations, stores, strict=True):
-        outcomes = store.outcomes(evaluation.chunks)
-        results.append(store.publish(evaluation.result(outcomes), outcomes, evaluation.images))
+    for i, (evaluation, store) in enumerate(zip(evaluations, stores, strict=True)):
+        if i not in failures:
+            outcomes = store.outcomes(evaluation.chunks)
+            results.append(store.publish(evaluation.result(outcomes), outcomes, evaluation.images))
+    if failures:
+        raise RunError("; ".join(failures.values()))
     return results
 
 
-def _attack_missing_chunks(evaluations: Sequence[Evaluation], stores: list[Evaluations]) -> None:
+def _attack_missing_chunks(
+    evaluations: Sequence[Evaluation], stores: list[Evaluations]
+) -> dict[int, str]:
+    failures: dict[int, str] = {}
     first = evaluations[0]
     work = [(i, chunk) for i, evaluation in enumerate(evaluations) for chunk in evaluation.chunks]
     missing = [(i, chunk) for i, chunk in work if not stores[i].has(chunk)]
     if not missing:
-        return
+        return failures
     team, arrays = first.team(len(work)), first.images.arrays("test")
     for i in sorted({i for i, chunk in missing if chunk.attack == "transfer"}):
         arrays[f"transferred/{i}"] = evaluations[i].transfer_images(team.threads)["transferred"]
@@ -178,22 +187,8 @@ def _attack_missing_chunks(evaluations: Sequence[Evaluation], stores: list[Evalu
             (i, chunk), right = pool.next_result()
             if isinstance(right, Failure):
                 folder = evaluations[i].model.folder
-                raise RunError(f"cannot evaluate {folder} under {chunk.attack}: {right.reason}")
-            stores[i].add(chunk, right)
+                failures[i] = f"cannot evaluate {folder} under {chunk.attack}: {right.reason}"
+            else:
+                stores[i].add(chunk, right)
             progress.done += cost(chunk)
-
-
-def print_evaluation(result: dict[str, Any], folder: Path) -> None:
-    terminal.say(
-        f"{result['model']} ({folder}), {result['checkpoint']} checkpoint, "
-        f"on test images at epsilon {terminal.in_255ths(result['epsilon'])}"
-    )
-    counts = {"clean": result["images"], **result["attack_images"]}
-    rows = [(name, share, counts[name]) for name, share in result["accuracy"].items()]
-    rows.append(("worst case", result["worst_case"], result["worst_case_images"]))
-    terminal.table(
-        ["attack", "accuracy", "images"],
-        ([name, terminal.percent(share), f"{count:,}"] for name, share, count in rows),
-    )
-    if result["autoattack_version"] not in (None, "standard"):
-        terminal.say(f"With so few classes, AutoAttack is {result['autoattack_version']}")
+    return failures

@@ -17,7 +17,7 @@ from moras.stages.evaluating import Evaluation, check_test_images
 from moras.stages.planning import Context, Resolved, describe_training, resolve
 from moras.storage.checkpoint import read_checkpoint, unpack
 from moras.storage.files import write_bytes, write_json
-from moras.storage.folder import RunFolder, default_name
+from moras.storage.folder import RUNS, RunFolder, default_name
 from moras.storage.model import WEIGHT_FILES, ModelCard, StoredModel
 from moras.tasks import Job, TrainEpoch, count_parameters, rough_bytes
 from moras.workers.pool import Failure
@@ -41,13 +41,19 @@ class Retraining:
         request: Request,
         context: Context,
         *,
-        out: Path | None,
-        parent: Path,
+        out: Path | None = None,
+        search: Path | None = None,
     ) -> "Retraining":
-        """Without `out`, the folder lies in `parent` and is keyed by genes, since names move."""
+        """Without `out`, the folder is keyed by genes, since names move."""
         dataset = context.dataset
         request = replace(request, given=request.given | {"arch": str(architecture)})
-        folder = RunFolder(out or parent / default_name("model", dataset.name, request), "model")
+        parent, named = RUNS, request
+        if search:  # whose folder already fixes the data, wherever that has moved
+            parent, named = (
+                search / "models",
+                replace(request, given=request.given | {"data_dir": None}),
+            )
+        folder = RunFolder(out or parent / default_name("model", dataset.name, named), "model")
         resolved = resolve(RetrainSettings, "retrain", request, folder, context, architecture)
         check_test_images(request.given, dataset)
         folder.check(resolved.origin())

@@ -10,7 +10,7 @@ from moras.config import Request, Values
 from moras.errors import RunError
 from moras.evolution.archive import Archive, archive_of
 from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES
+from moras.evolution.strategies import STRATEGIES, default_lag
 from moras.names import family
 from moras.settings import SearchSettings
 from moras.stages.planning import Context, Resolved, describe_training, resolve
@@ -18,6 +18,7 @@ from moras.stages.transfer import transferred
 from moras.storage.files import write_json
 from moras.storage.folder import RUNS, Origin, RunFolder, default_name
 from moras.storage.journal import Candidate, Journal
+from moras.tables import print_front
 from moras.tasks import Job, MakeTransferImages, TrainCandidate, rough_bytes
 from moras.workers.pool import Arrays
 from moras.workers.site import Team
@@ -47,9 +48,8 @@ class Search:
         population = settings.population or min(30, max(8, round(budget / 5)))
         at_once = min(budget, population) if settings.strategy == "nsga2" else budget
         team = context.site.team(at_once, rough_bytes(job.blueprint, train, settings.batch_size))
-        kept = {"population": population, "lag": settings.lag or max(8, 2 * team.workers)}
-        found = {"budget": budget, "workers": team.workers}
-        settings = settings.model_copy(update=kept | found)
+        kept = {"population": population, "lag": settings.lag or default_lag(team.workers)}
+        settings = settings.model_copy(update=kept | {"budget": budget})
         resolved = replace(resolved, settings=settings, base=resolved.base | kept)
 
         search = cls(context, resolved, folder, job, team, {})
@@ -92,10 +92,8 @@ class Search:
         if not archive.finalists:
             reasons = Counter(candidate.status for candidate in journal.results.values())
             listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common(3))
-            raise RunError(
-                f"no candidate is fit ({listed}). If they learned too little, give them more "
-                "--epochs or --train-images, or a smaller --epsilon"
-            )
+            advice = "; try more --epochs or --train-images" if "one class" in listed else ""
+            raise RunError(f"no candidate is fit ({listed}){advice}")
         self.folder.mark(finished=True)
         return archive
 
@@ -130,30 +128,5 @@ class Search:
             }
             write_json(self.folder.path / "archive.json", summary)
             write_json(self.folder.path / "finalists.json", list(map(asdict, archive.finalists)))
-            _print_front(archive, len(candidates))
+            print_front(archive, len(candidates))
         return archive
-
-
-def _print_front(archive: Archive, candidates: int) -> None:
-    terminal.say(
-        f"Finalists of {candidates} candidates, on validation images "
-        f"(hypervolume {archive.hypervolume:.3f})"
-    )
-    terminal.table(
-        ["name", "f1", "f2", *archive.finalists[0].accuracy, "parameters", "front"],
-        (
-            [
-                finalist.name,
-                f"{finalist.f1:.3f}",
-                f"{finalist.f2:.2f}",
-                *map(terminal.percent, finalist.accuracy.values()),
-                f"{finalist.parameters:,}",
-                "yes, recommended"
-                if finalist.recommended
-                else "yes"
-                if finalist.on_front
-                else "no",
-            ]
-            for finalist in archive.finalists
-        ),
-    )

@@ -11,14 +11,19 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from moras.config import Request, Values
+from moras.config import Request, Section, Values, preset_names, preset_values
 from moras.errors import InputError
-from moras.settings import CHANGEABLE, Testing
+from moras.settings import CHANGEABLE, RetrainSettings, SearchSettings, Settings, Testing
 from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
 
 Kind = Literal["search", "model"]
 
 RUNS = Path("runs")
+STAGES: dict[Kind, tuple[type[Settings], Section]] = {
+    "search": (SearchSettings, "search"),
+    "model": (RetrainSettings, "retrain"),
+}
+RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
 
@@ -33,16 +38,20 @@ def library_versions() -> dict[str, str]:
 
 def _binding(kind: Kind, values: Values) -> Values:
     """The settings that decide what a folder holds. A model may be evaluated in many ways."""
-    free = (
-        CHANGEABLE | {*Testing.model_fields, "transfer_epochs"} if kind == "model" else CHANGEABLE
-    )
-    return {name: value for name, value in values.items() if name not in free | {"retrain"}}
+    free = {*CHANGEABLE, "retrain"}
+    if kind == "model":
+        free |= {*Testing.model_fields, "transfer_epochs"}
+    return {name: value for name, value in values.items() if name not in free}
 
 
 def default_name(kind: Kind, dataset: str, request: Request) -> str:
-    given = _binding(kind, request.given)
+    """A setting that only spells out a default, and that no preset changes, is not part of it."""
+    model, section = STAGES[kind]
+    in_presets = preset_values(preset_names(), model, section)
     given = {
-        name: value for name, value in given.items() if name != "dataset" and value is not None
+        name: value
+        for name, value in _binding(kind, request.given).items()
+        if name != "dataset" and (name in in_presets or value != model.model_fields[name].default)
     }
     suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
     return f"{kind}-{dataset}{suffix}"
@@ -97,6 +106,8 @@ class RunFolder:
         record = read_versioned(self.path / "run.json")
         if record.get("kind") != self.kind:
             raise InputError(f"{self.path} holds a {record.get('kind')}, not a {self.kind}")
+        if missing := RECORD_FIELDS - record.keys():
+            raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {min(missing)}")
         return record
 
     def check_settings(self, settings: Values) -> None:
@@ -137,8 +148,10 @@ class RunFolder:
             environment = {"hardware": hardware, "libraries": library_versions()}
             if environment not in record["environments"]:
                 record["environments"].append(environment)
-            write_json(self.path / "run.json", record | {"settings": origin.settings})
-            write_json(self.path / "settings.json", origin.settings)
+            # A search that extends a `run` keeps that run's retraining settings.
+            settings = record.get("settings", {}) | origin.settings
+            write_json(self.path / "run.json", record | {"settings": settings})
+            write_json(self.path / "settings.json", settings)
             yield
 
     def mark(self, *, finished: bool) -> None:

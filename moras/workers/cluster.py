@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import warnings
 from typing import Any
@@ -17,11 +18,18 @@ from moras.workers.site import Site, Team
 # Ray does not tell a GPU's memory, so a small one is assumed.
 ASSUMED_GPU_BYTES = 16e9
 
+_failures: list[Failure] = []  # of this worker process
+
 
 def _perform_remotely(task: Task, arrays: Arrays, device: str, threads: int) -> Any:
     # Ray shares the arrays read-only, and no task writes to them.
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    return perform(task, Worker(arrays, device), threads)
+    if _failures:  # its memory or its CUDA context may be spoilt; the pool tries the task again
+        os._exit(1)
+    result = perform(task, Worker(arrays, device), threads)
+    if isinstance(result, Failure) and result.kind != "error":
+        _failures.append(result)
+    return result
 
 
 class RayPool(Pool):
@@ -30,7 +38,8 @@ class RayPool(Pool):
         share = 1 / math.ceil(team.workers / gpus) if gpus else 0
         # max_calls=0 keeps GPU workers warm; retries are the pool's own.
         options = {"num_cpus": team.threads, "num_gpus": share, "max_calls": 0, "max_retries": 0}
-        self.function = ray.remote(**options)(_perform_remotely)
+        # Ray copies the function that it is given; through a lambda, workers import the real one.
+        self.function = ray.remote(**options)(lambda *arguments: _perform_remotely(*arguments))
         self.arguments = (ray.put(dict(arrays)), "cuda:0" if gpus else "cpu", team.threads)
         self.slots: dict[Any, int] = {}
 
@@ -73,8 +82,11 @@ class Cluster(Site):
     def _count_processors(self, *, use_gpus: bool) -> tuple[int, int]:
         return self._total("CPU"), self._total("GPU") if use_gpus else 0
 
-    def _memory(self) -> float:
-        return ASSUMED_GPU_BYTES if self.gpus else self._total("memory")
+    def _host_bytes(self) -> float:
+        return self._total("memory")
+
+    def _gpu_bytes(self) -> float:
+        return ASSUMED_GPU_BYTES
 
     def _most_threads(self) -> int:
         return int(min(node["CPU"] for node in self.nodes if node.get("CPU")))

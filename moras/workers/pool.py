@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from fpbetter import Images, tune_process
-from moras.errors import Stopped, one_line
+from moras.errors import RunError, Stopped, one_line
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -59,17 +59,38 @@ def perform(task: Task, worker: Worker, threads: int) -> Any:
         return Failure(one_line(error), "crash" if "CUDA" in text else "error")
 
 
+def check_machine(worker: Worker) -> None:
+    """If this fails too, the fault is the machine's, and must not use up a search's budget."""
+    layer = torch.nn.Conv2d(3, 8, 3).to(worker.device)
+    layer(torch.ones(64, 3, 32, 32, device=worker.device)).sum().backward()
+    torch.optim.SGD(layer.parameters()).step()
+    layer.weight.sum().item()
+
+
 @dataclass
 class Entry:
     key: Any
     task: Task
     failures: tuple[str, ...] = ()  # their kinds
+    verdict: Failure | None = None  # the task's last failure, while the machine is being checked
     share_done: float = 0.0
 
     @property
     def alone(self) -> bool:
         """After two failures it runs by itself, in case its neighbours took the memory."""
         return len(self.failures) >= 2
+
+    def after(self, failure: Failure) -> "Entry":
+        """Another try or, after the last, a check that the task was to blame."""
+        failures = (*self.failures, failure.kind)
+        if failures.count(failure.kind) < ATTEMPTS[failure.kind]:
+            return Entry(self.key, self.task, failures, self.verdict)
+        if self.verdict:
+            raise RunError(
+                f"workers cannot train even a tiny network ({failure.reason}); "
+                "once that is put right, the same command continues"
+            )
+        return Entry(self.key, check_machine, verdict=failure)
 
 
 class Pool(ABC):
@@ -90,7 +111,7 @@ class Pool(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Ends whatever is still running."""
+        """Ends the workers and whatever they are running. A later task starts new ones."""
 
     def __enter__(self) -> Self:
         return self
@@ -117,26 +138,22 @@ class Pool(ABC):
         """The key of the next task to end, with its result or its final `Failure`."""
         while True:
             self._fill_slots()
-            ended = self._wait(POLL_SECONDS)
-            if ended:
-                slot, result = ended
-                entry = self.running.pop(slot)
+            if ended := self._wait(POLL_SECONDS):
+                entry, result = self.running.pop(ended[0]), ended[1]
                 if not isinstance(result, Failure):
-                    return entry.key, result
-                failures = (*entry.failures, result.kind)
-                if failures.count(result.kind) >= ATTEMPTS[result.kind]:
-                    return entry.key, result
-                self._waiting.appendleft(Entry(entry.key, entry.task, failures))
+                    return entry.key, entry.verdict or result
+                self._waiting.appendleft(entry.after(result))
             if time.monotonic() > self.deadline:
                 raise Stopped("the time limit", exit_code=0)
             self.on_wait()
 
     def _fill_slots(self) -> None:
         while self._waiting and len(self.running) < self.size:
-            if self.running and any(
-                entry.alone for entry in (self._waiting[0], *self.running.values())
-            ):
+            first = self._waiting[0]
+            if self.running and any(entry.alone for entry in (first, *self.running.values())):
                 return
+            if first.alone:
+                self.close()  # idle workers still hold their memory
             slot = next(slot for slot in range(self.size) if slot not in self.running)
             self.running[slot] = self._waiting.popleft()
-            self._start(slot, self.running[slot].task)
+            self._start(slot, first.task)

@@ -6,6 +6,7 @@ import platform
 import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import joblib
 import psutil
@@ -18,6 +19,16 @@ from moras.workers.processes import ProcessPool
 
 # Small networks leave a GPU waiting for kernel launches, which other processes can fill.
 MOST_WORKERS_PER_GPU = 4
+GPU_WORKER_HOST_BYTES = 2e9
+CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _cgroup_limits() -> list[int]:
+    """The memory limits that a container or a job scheduler has put on this process."""
+    own = OWN_CGROUP.read_text().rpartition("::")[2].strip() if OWN_CGROUP.exists() else "/"
+    files = (CGROUPS / f".{group}/memory.max" for group in (own, *Path(own).parents))
+    values = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return [int(value) for value in values if value.isdecimal()]
 
 
 @dataclass(frozen=True)
@@ -51,11 +62,11 @@ class Site:
         gpus = torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0
         return joblib.cpu_count(), gpus
 
-    def _memory(self) -> float:
-        """Bytes for workers: on the smallest GPU, or else in all."""
-        if self.gpus:
-            return min(torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus)
-        return float(psutil.virtual_memory().available)
+    def _host_bytes(self) -> float:
+        return float(min([psutil.virtual_memory().available, *_cgroup_limits()]))
+
+    def _gpu_bytes(self) -> float:
+        return min(torch.cuda.mem_get_info(gpu)[0] for gpu in self.gpus)
 
     def _most_threads(self) -> int:
         return self.cores
@@ -68,12 +79,12 @@ class Site:
         """For up to `tasks` tasks at a time."""
         setting = os.environ.get("OMP_NUM_THREADS", "")
         threads = int(setting) if setting.isdecimal() else 0
-        fitting = max(1, int(0.8 * self._memory() / bytes_each))
         if self.gpus:
-            cores_each = max(1, self.cores // len(self.gpus))
-            possible = len(self.gpus) * min(fitting, cores_each, MOST_WORKERS_PER_GPU)
+            each_gpu = max(1, min(int(0.8 * self._gpu_bytes() / bytes_each), MOST_WORKERS_PER_GPU))
+            hosted = min(self.cores, int(0.8 * self._host_bytes() / GPU_WORKER_HOST_BYTES))
+            possible = min(len(self.gpus) * each_gpu, hosted)
         else:
-            possible = min(fitting, self.cores // (threads or 1))
+            possible = min(int(0.8 * self._host_bytes() / bytes_each), self.cores // (threads or 1))
         workers = max(1, min(self.wanted_workers or possible, tasks))
         return Team(workers, threads or max(1, min(self.cores // workers, self._most_threads())))
 

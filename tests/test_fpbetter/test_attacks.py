@@ -160,3 +160,10 @@ def test_scoring_is_in_fp32_even_under_autocast(trained, digits):
         with torch.autocast("cpu", torch.bfloat16):
             outcomes(trained, digits[:8], ["pgd"], 0.1)
     assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_attacks_work_where_gradients_are_off(trained, digits, mode):
+    expected = outcomes(trained, digits[:32], ["pgd"], 0.1)["pgd"]
+    with mode():
+        assert torch.equal(outcomes(trained, digits[:32], ["pgd"], 0.1)["pgd"], expected)

@@ -31,3 +31,14 @@ def test_the_whole_pipeline_runs_on_a_gpu(moras):
     sizes = ["--budget", 4, "--retrain.epochs", 4, "--test-images", 16]
     moras("run", "--dataset", "digits", "--device", "cuda", *sizes, "--out", "r")
     assert read("r/finalists.json")[0]["accuracy"]["clean"] > 0.8
+
+
+@pytest.mark.parametrize("operation", range(8))
+def test_every_operations_gradient_matches_the_cpus(operation):
+    model = build(
+        Blueprint(find_architecture(f"{operation},0,{operation},1," * 8), 10, 8, 4)
+    ).double()
+    x = torch.rand(4, 3, 17, 20, dtype=torch.float64, requires_grad=True)
+    (on_cpu,) = torch.autograd.grad(model(x).square().sum(), x)
+    (on_gpu,) = torch.autograd.grad(model.cuda()(x.cuda()).square().sum(), x)
+    torch.testing.assert_close(on_gpu, on_cpu)

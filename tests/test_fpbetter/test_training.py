@@ -197,3 +197,20 @@ def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
     assert set(rows.tolist()) == set(range(6, 15))
     assert set(columns.tolist()) == {*range(2, 11), *range(21, 30)}
     assert torch.equal(augment(x, crop=False, flip=False), x)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [{"schedule": "triangle"}, {"update": "all"}, {"epsilon": 8}, {"epochs": 0}, {"mu": 4}],
+)
+def test_a_mistaken_recipe_is_refused(mistake):
+    with pytest.raises(ValueError, match=next(iter(mistake))):
+        Recipe(**mistake)
+
+
+def test_normalised_images_are_refused(digits):
+    normalised = Images(digits.floats() * 2 - 1, digits.labels)
+    with pytest.raises(ValueError, match="normalise inside"):
+        Trainer(own_network(), digits, RECIPE, normalised)
+    with pytest.raises(ValueError, match="normalise inside"):
+        validate(own_network(), normalised, ["fgsm"], 0.1)

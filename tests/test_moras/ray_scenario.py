@@ -3,6 +3,7 @@
 A Ray head node contacts cloud metadata addresses, so this only runs where there is no network.
 """
 
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ if __name__ == "__main__":
     addresses = subprocess.check_output(["ip", "-brief", "address", "show", "up"], text=True)
     assert not addresses, "this is not a fresh network namespace"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or a busy machine starves them)
     sizes = {"num_cpus": 1, "object_store_memory": 100_000_000}
     cluster = Cluster(initialize_head=True, head_node_args=sizes | {"include_dashboard": False})
     second = cluster.add_node(**sizes)

@@ -9,7 +9,7 @@ from helpers import ROOT, TINY_SEARCH, search_results
 
 pytest.importorskip("ray")
 
-ISOLATED = ["unshare", "--net", "--map-root-user"]
+ISOLATED = ["unshare", "--net", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
 
 
 def can_isolate():

@@ -220,3 +220,22 @@ def test_a_retraining_is_longer_than_a_candidates_in_every_preset(name):
     search = SearchSettings(**preset_values([name], SearchSettings, "search"))
     retrain = RetrainSettings(**preset_values([name], RetrainSettings, "retrain"))
     assert retrain.epochs > search.epochs
+
+
+def test_a_run_redoes_nothing_when_its_data_moves_or_a_search_reopens_it(moras):
+    write_class_folders(Path("here/train"), *coloured_images(240, 0, size=8))
+    write_class_folders(Path("here/test"), *coloured_images(9, 1, size=8))
+    words = [*QUICK, "--device", "cpu", "--budget", 1, "--out", "r"]
+    second = ["--retrain.epochs", 2, "--retrain.cells", 1, "--retrain.attacks", "fgsm"]
+    moras("run", *words, *second, "--data-dir", "here")
+    Path("here").rename("there")
+    moras("search", *words, "--data-dir", "there")
+    result = moras("run", "--config", "r/settings.json", "--out", "r")
+    assert "2 of 2 epochs are done" in result.err
+    assert len(list(Path("r/models").iterdir())) == 1
+
+
+def test_spelling_out_a_default_continues_the_same_search(moras):
+    words = ["search", *TINY, *QUICK, "--budget", 1]
+    moras(*words)
+    assert "1 of 1 candidates are done" in moras(*words, "--seed", 0, "--strategy", "nsga2").err

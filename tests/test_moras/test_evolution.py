@@ -8,7 +8,7 @@ import pytest
 from moras.evolution.archive import archive_of
 from moras.evolution.objectives import DEVIATION_FLOOR, Objectives
 from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES, Nsga2
+from moras.evolution.strategies import STRATEGIES, Nsga2, default_lag
 from moras.settings import SearchSettings
 from moras.storage.journal import Candidate, Journal
 from moras.workers.pool import Failure, Pool
@@ -80,7 +80,10 @@ def test_a_resumed_search_trains_the_stored_genes_whatever_it_would_ask_now(tmp_
 
 @pytest.mark.parametrize("workers", [8, 32, 128])
 def test_workers_stay_busy_under_the_default_lag(workers, tmp_path):
-    pool, settings = SimulatedPool(workers), SETTINGS.model_copy(update={"lag": 2 * workers})
+    pool, settings = (
+        SimulatedPool(workers),
+        SETTINGS.model_copy(update={"lag": default_lag(workers)}),
+    )
     search(tmp_path, "random", 20 * workers, pool, settings)
     assert pool.busy / (pool.now * workers) >= 0.85
 

@@ -1,13 +1,17 @@
+import math
 import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
+from moras.errors import RunError
 from moras.settings import Shared
 from moras.workers.pool import Failure
+from moras.workers.processes import ProcessPool
 from moras.workers.site import Site, Team
 
 
@@ -77,7 +81,7 @@ def test_workers_share_one_copy_of_the_arrays(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "threads", "gpus", "tasks", "bytes_each", "expected"),
+    ("given", "threads", "gpus", "tasks", "gigabytes", "expected"),
     [
         (None, None, 0, 99, 1, Team(16, 1)),
         (None, None, 0, 3, 1, Team(3, 5)),
@@ -89,8 +93,36 @@ def test_workers_share_one_copy_of_the_arrays(tmp_path):
         (None, None, 2, 99, 500, Team(2, 8)),
     ],
 )
-def test_workers_divide_16_cores(given, threads, gpus, tasks, bytes_each, expected, monkeypatch):
+def test_workers_divide_16_cores(given, threads, gpus, tasks, gigabytes, expected, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", threads or "")
     monkeypatch.setattr(Site, "_count_processors", lambda *_, **__: (16, gpus))
-    monkeypatch.setattr(Site, "_memory", lambda _: 100)
-    assert Site(Shared(workers=given)).team(tasks, bytes_each) == expected
+    monkeypatch.setattr(Site, "_host_bytes", lambda _: 100e9)
+    monkeypatch.setattr(Site, "_gpu_bytes", lambda _: 100e9)
+    assert Site(Shared(workers=given)).team(tasks, gigabytes * 1e9) == expected
+
+
+def test_a_memory_limit_on_a_job_counts(tmp_path, monkeypatch):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/memory.max").write_text("1000\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr("moras.workers.site.CGROUPS", tmp_path)
+    monkeypatch.setattr("moras.workers.site.OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(Site, "_count_processors", lambda *_, **__: (16, 0))
+    assert Site(Shared()).team(99, 250).workers == 3
+
+
+def test_a_third_try_has_the_memory_to_itself(tmp_path):
+    with pool_of(2, flag=np.zeros(1, np.int64)) as pool:
+        pool.submit("hungry", Flaky("memory", 2, tmp_path / "log"))
+        pool.submit("neighbour", mark)
+        results = dict(pool.next_result() for _ in range(2))
+        assert results["hungry"] == "done"
+        assert not psutil.pid_exists(results["neighbour"][0])
+
+
+def test_a_broken_machine_is_not_blamed_on_the_task():
+    with ProcessPool(["cuda:99"], 1, {}, math.inf) as pool:
+        pool.submit("task", mark)
+        with pytest.raises(RunError, match="cannot train even a tiny network"):
+            pool.next_result()

@@ -84,3 +84,8 @@ def test_fast_kernels_equal_torchs_own(size, stride):
             [out, *torch.autograd.grad(out, inputs, direction)] for out in (fast, plain)
         )
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+def test_grey_images_are_not_broadcast_into_a_colour_network():
+    with pytest.raises(ValueError, match="N x 3 x H x W"):
+        build(Blueprint(find_architecture("DARTS"), 10, 4, 2))(torch.rand(2, 1, 8, 8))

@@ -1,0 +1,48 @@
+"""Results as they are printed."""
+
+from pathlib import Path
+from typing import Any
+
+from moras import terminal
+from moras.evolution.archive import Archive
+
+
+def print_front(archive: Archive, candidates: int) -> None:
+    terminal.say(
+        f"Finalists of {candidates} candidates, on validation images "
+        f"(hypervolume {archive.hypervolume:.3f})"
+    )
+    terminal.table(
+        ["name", "f1", "f2", *archive.finalists[0].accuracy, "parameters", "front"],
+        (
+            [
+                finalist.name,
+                f"{finalist.f1:.3f}",
+                f"{finalist.f2:.2f}",
+                *map(terminal.percent, finalist.accuracy.values()),
+                f"{finalist.parameters:,}",
+                "yes, recommended"
+                if finalist.recommended
+                else "yes"
+                if finalist.on_front
+                else "no",
+            ]
+            for finalist in archive.finalists
+        ),
+    )
+
+
+def print_evaluation(result: dict[str, Any], folder: Path) -> None:
+    terminal.say(
+        f"{result['model']} ({folder}), {result['checkpoint']} checkpoint, "
+        f"on test images at epsilon {terminal.in_255ths(result['epsilon'])}"
+    )
+    counts = {"clean": result["images"], **result["attack_images"]}
+    rows = [(name, share, counts[name]) for name, share in result["accuracy"].items()]
+    rows.append(("worst case", result["worst_case"], result["worst_case_images"]))
+    terminal.table(
+        ["attack", "accuracy", "images"],
+        ([name, terminal.percent(share), f"{count:,}"] for name, share, count in rows),
+    )
+    if result["autoattack_version"] not in (None, "standard"):
+        terminal.say(f"With so few classes, AutoAttack is {result['autoattack_version']}")
