@@ -12,14 +12,24 @@ from torch import Tensor, nn
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def tune_process() -> None:
     """Speeds up this whole process. Call it before torch starts its threads, which copy it."""
     torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
+    if libc := _glibc():
         # Otherwise every large activation goes back to the kernel, and is faulted in again.
-        libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Call it between networks, so that the allocators' free space does not add up."""
+    torch.cuda.empty_cache()
+    if libc := _glibc():
+        libc.malloc_trim(0)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from fpbetter import Images, tune_process
+from fpbetter.runtime import release_memory
 from moras.errors import RunError, Stopped, one_line
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -57,6 +58,8 @@ def perform(task: Task, worker: Worker, threads: int) -> Any:
         if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
             return Failure(f"out of memory ({one_line(error)})", "memory")
         return Failure(one_line(error), "crash" if "CUDA" in text else "error")
+    finally:
+        release_memory()
 
 
 def check_machine(worker: Worker) -> None:
