@@ -24,7 +24,7 @@ def workers_of(parent: psutil.Popen) -> list[psutil.Process]:
 
 
 def run_with_kills(command: list, kills: int, rng: random.Random) -> int:
-    """Each kill comes up to a second after workers are seen. Returns how many were dealt."""
+    """Kills the parent, a worker or their fork server, up to a second after workers are seen."""
     dealt = 0
     while True:
         parent = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -33,8 +33,9 @@ def run_with_kills(command: list, kills: int, rng: random.Random) -> int:
                 time.sleep(0.1)
                 continue
             time.sleep(rng.uniform(0, 1))
-            with suppress(psutil.NoSuchProcess, IndexError):
-                victim = parent if rng.random() < 1 / 3 else rng.choice(workers_of(parent))
+            with suppress(psutil.NoSuchProcess):
+                servers = [child for child in parent.children() if child.children()]
+                victim = rng.choice([parent, *servers, *workers_of(parent), *workers_of(parent)])
                 victim.kill()
                 dealt += 1
                 if victim is parent:
