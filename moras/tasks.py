@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass, fields, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from search_spaces import Architecture, Blueprint, build, find_architecture
 WORKER_BASE_BYTES = 5e8
 # Peak bytes for each pixel of a batch, after the stem, times channels times cells.
 ACTIVATION_BYTES = 150
+GRADIENT_PASS_COST = 2.5  # in forward passes
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,12 @@ def rough_bytes(blueprint: Blueprint, images: Labelled, batch_size: int) -> floa
     pixels: float = images.pixels[0, 0].size / blueprint.stem_stride**2
     size = blueprint.channels * blueprint.cells if blueprint.architecture.genes else 64
     return WORKER_BASE_BYTES + ACTIVATION_BYTES * max(batch_size, 128) * pixels * size
+
+
+def attack_cost(attack: str) -> float:
+    """In forward passes, for an image that withstands it."""
+    forward, gradient = passes(attack)
+    return forward + GRADIENT_PASS_COST * gradient
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -166,8 +172,14 @@ class AttackChunk:
         attack, start, stop = self.chunk
         rows = slice(start, stop)
         batches = max(1, (stop - start) / scoring_batch_size(model))
-        calls, most_calls = count(), batches * sum(passes(attack))
-        model.register_forward_hook(lambda *_: worker.report(min(1, next(calls) / most_calls)))
+        spent, most = 0.0, batches * attack_cost(attack)
+
+        def report_pass(_model: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+            nonlocal spent
+            spent += GRADIENT_PASS_COST if inputs[0].requires_grad else 1
+            worker.report(min(1, spent / most))
+
+        model.register_forward_pre_hook(report_pass)
         transferred = worker.arrays.get(self.transfer)
         results = outcomes(
             model,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fpbetter.autoattack import autoattack_version
-from fpbetter.scoring import check_attacks, passes
+from fpbetter.scoring import check_attacks
 from moras import terminal
 from moras.config import Values, checked
 from moras.data import Dataset, Labelled
@@ -18,14 +18,13 @@ from moras.storage.evaluations import Chunk, Evaluations
 from moras.storage.files import FORMAT, short_hash
 from moras.storage.folder import library_versions
 from moras.storage.model import StoredModel
-from moras.tasks import AttackChunk, Job, MakeTransferImages, rough_bytes
+from moras.tasks import AttackChunk, Job, MakeTransferImages, attack_cost, rough_bytes
 from moras.workers.pool import Arrays, Failure
 from moras.workers.site import Team
 
 # Fixed, so that neither workers nor a restart change a figure. AutoAttack's are smaller on a CPU,
 # where one takes minutes.
 CHUNK_IMAGES, CPU_AUTOATTACK_CHUNK_IMAGES = 1024, 128
-GRADIENT_PASS_COST = 2.5  # in forward passes
 
 
 def check_test_images(given: Values, dataset: Dataset) -> None:
@@ -50,8 +49,7 @@ def chunks_of(settings: EvaluateSettings | RetrainSettings, context: Context) ->
 
 
 def cost(chunk: Chunk) -> float:
-    forward, gradient = passes(chunk.attack)
-    return (chunk.stop - chunk.start) * (forward + GRADIENT_PASS_COST * gradient)
+    return (chunk.stop - chunk.start) * attack_cost(chunk.attack)
 
 
 @dataclass(frozen=True)
