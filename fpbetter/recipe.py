@@ -50,6 +50,15 @@ class Recipe:
         follows_authors = self.method == "fp-better" and self.variant == "code"
         return AUTHORS_LABEL_SMOOTHING if follows_authors else 0.0
 
+    @property
+    def claims_robustness(self) -> bool:
+        """Standard training does not, so it is judged on clean images and cannot collapse."""
+        return self.method != "standard"
+
+    @property
+    def validation_attacks(self) -> tuple[str, ...]:
+        return ("fgsm", "pgd-10") if self.claims_robustness else ()
+
     def rate_at(self, progress: float) -> float:
         """The learning rate when `progress`, from 0 to 1, of the training is done."""
         if self.schedule == "triangular":

@@ -116,15 +116,13 @@ class Trainer:
     def _validate(self) -> Scores:
         if self.validation is None:
             return Scores({})
-        # Standard training claims no robustness, so it is judged on clean images.
-        robust = self.recipe.method != "standard"
         return validate(
             self.model,
             self.validation,
-            ["fgsm", "pgd-10"] if robust else [],
+            self.recipe.validation_attacks,
             self.recipe.epsilon,
             seed=self.recipe.seed,
-            check_collapse=robust,
+            check_collapse=self.recipe.claims_robustness,
         )
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from fpbetter import Recipe
 from fpbetter.images import batch_count
 from fpbetter.scoring import passes
 from moras import terminal
+from moras.data import Split
 from moras.errors import RunError
 from moras.evolution.archive import FINALISTS
 from moras.probe import Probe, Timing
@@ -74,6 +75,14 @@ def _attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> 
     return through(images * standing, *passes(attack))
 
 
+def _scored_seconds(
+    timing: Timing, recipe: Recipe, split: Split, attacks: Iterable[str], robust: float
+) -> float:
+    """A training, and then its scoring on the validation images."""
+    scoring = sum(_attack_seconds(timing, attack, len(split.val), robust) for attack in attacks)
+    return _training_seconds(timing, recipe, len(split.train)) + scoring
+
+
 def _side_by_side(durations: Sequence[float], workers: int) -> float:
     """When the last ends, if each goes in turn to the worker that is free first."""
     busy_until = [0.0] * workers
@@ -104,11 +113,7 @@ def of_search(search: Search) -> Estimate:
     timings = _measure(probes, search.context, team, split.arrays())
     robust = ASSUMED_ROBUST_SHARE[settings.dataset]
     scored = {"clean", "fgsm", "pgd", *settings.attacks}
-    each = [
-        _training_seconds(timing, search.job.recipe, len(split.train))
-        + sum(_attack_seconds(timing, attack, len(split.val), robust) for attack in scored)
-        for timing in timings
-    ]
+    each = [_scored_seconds(timing, search.job.recipe, split, scored, robust) for timing in timings]
     durations = [each[index % len(each)] for index in range(left)]
     together = (settings.population if settings.strategy == "nsga2" else None) or settings.budget
     generations = (durations[i : i + together] for i in range(0, left, together))
@@ -137,12 +142,9 @@ def _of_models(retraining: Retraining, jobs: list[Job], epochs: int) -> list[Est
     team, robust = retraining.team(len(jobs)), ASSUMED_ROBUST_SHARE[settings.dataset]
     probes = [Probe(job, 4 * PROBED_STEPS // len(jobs)) for job in jobs]
     timings = _measure(probes, context, team, split.arrays())
-    scored = ["clean"] if settings.method == "standard" else ["clean", "fgsm", "pgd-10"]
-    epoch = [
-        _training_seconds(timing, replace(retraining.job.recipe, epochs=1), len(split.train))
-        + sum(_attack_seconds(timing, attack, len(split.val), robust) for attack in scored)
-        for timing in timings
-    ]
+    one_epoch = replace(retraining.job.recipe, epochs=1)
+    scored = ("clean", *one_epoch.validation_attacks)
+    epoch = [_scored_seconds(timing, one_epoch, split, scored, robust) for timing in timings]
     seconds = _side_by_side(epoch * epochs, team.workers)
     training = Estimate("retrain", settings, len(jobs) if epochs else 0, team, seconds, timings)
     if retraining.is_finished:

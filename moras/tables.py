@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from moras import terminal
-from moras.evolution.archive import Archive
+from moras.evolution.archive import Archive, Finalist
+
+
+def _place(finalist: Finalist) -> str:
+    if finalist.recommended:
+        return "yes, recommended"
+    return "yes" if finalist.on_front else "no"
 
 
 def print_front(archive: Archive, candidates: int) -> None:
@@ -21,11 +27,7 @@ def print_front(archive: Archive, candidates: int) -> None:
                 f"{finalist.f2:.2f}",
                 *map(terminal.percent, finalist.accuracy.values()),
                 f"{finalist.parameters:,}",
-                "yes, recommended"
-                if finalist.recommended
-                else "yes"
-                if finalist.on_front
-                else "no",
+                _place(finalist),
             ]
             for finalist in archive.finalists
         ),

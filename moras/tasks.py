@@ -100,7 +100,7 @@ class TrainCandidate:
             recipe.epsilon,
             seed=self.job.seed,
             transferred=None if transferred is None else torch.from_numpy(transferred),
-            check_collapse=recipe.method != "standard",
+            check_collapse=recipe.claims_robustness,
         )
         return Candidate(
             self.index,

@@ -62,10 +62,9 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def short_hash(value: Any) -> str:
-    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, default=str)
-    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()[
-        :10
-    ]
+    if not isinstance(value, bytes):
+        value = json.dumps(value, sort_keys=True, default=str).encode()
+    return hashlib.sha256(value).hexdigest()[:10]
 
 
 class Lines:
@@ -73,7 +72,7 @@ class Lines:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.values: list[Any] = []
+        self.values: list[Any] = []  # as found on opening
         self._size, self._separator = 0, b""
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         for number, line in enumerate(lines, 1):
@@ -96,4 +95,3 @@ class Lines:
                 file.flush()
                 os.fsync(file.fileno())
         self._size, self._separator = self._size + len(line), b""
-        self.values.append(value)

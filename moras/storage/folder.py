@@ -11,18 +11,14 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from moras.config import Request, Section, Values, preset_names, preset_values
+from moras.config import SECTIONS, Request, Section, Values, preset_names, preset_values
 from moras.errors import InputError
-from moras.settings import CHANGEABLE, RetrainSettings, SearchSettings, Settings, Testing
+from moras.settings import CHANGEABLE, Testing
 from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
 
 Kind = Literal["search", "model"]
 
 RUNS = Path("runs")
-STAGES: dict[Kind, tuple[type[Settings], Section]] = {
-    "search": (SearchSettings, "search"),
-    "model": (RetrainSettings, "retrain"),
-}
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
@@ -46,7 +42,8 @@ def _binding(kind: Kind, values: Values) -> Values:
 
 def default_name(kind: Kind, dataset: str, request: Request) -> str:
     """A setting that only spells out a default, and that no preset changes, is not part of it."""
-    model, section = STAGES[kind]
+    section: Section = "search" if kind == "search" else "retrain"
+    model = SECTIONS[section]
     in_presets = preset_values(preset_names(), model, section)
     given = {
         name: value
