@@ -21,7 +21,7 @@ from moras.data import Labelled
 from moras.settings import SearchSettings
 from moras.tasks import Job, TrainCandidate
 from moras.workers.pool import Failure, Worker, perform
-from search_spaces import Architecture, random_genes
+from search_spaces import Architecture, find_space
 
 
 def yardstick_images(data: Path, train: int, val: int) -> tuple[Labelled, Labelled]:
@@ -73,7 +73,9 @@ def main() -> None:
     for side in (product, textbook):
         if args.only not in (None, side.__name__):
             continue
-        genomes = [random_genes(np.random.default_rng(seed)) for seed in range(args.seeds)]
+        genomes = [
+            find_space("darts").random(np.random.default_rng(seed)) for seed in range(args.seeds)
+        ]
         scores = [side(args, genes, seed) for seed, genes in enumerate(genomes)]
         for name in ("clean", "pgd"):
             shares = [score[name] for score in scores]

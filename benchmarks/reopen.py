@@ -10,7 +10,7 @@ import numpy as np
 
 import moras.commands  # noqa: F401  (imported before the clock starts)
 from moras.cli import execute
-from search_spaces import random_genes
+from search_spaces import find_space
 
 
 def main() -> None:
@@ -22,7 +22,9 @@ def main() -> None:
         words += ["--population=30", "--out", folder, "--budget"]
         execute([*words, "1"])
         real = json.loads(Path(folder, "candidates.jsonl").read_text())
-        asked = [{"index": index, "genes": random_genes(rng)} for index in range(count)]
+        asked = [
+            {"index": index, "genes": find_space("darts").random(rng)} for index in range(count)
+        ]
         finished = [
             real | line | {"accuracy": {name: rng.random() for name in real["accuracy"]}}
             for line in asked

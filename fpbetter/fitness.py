@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from fpbetter.attacks import NonFiniteError, pgd_steps
@@ -40,14 +41,21 @@ def validate(
     seed: int = 0,
     transferred: Tensor | None = None,
     check_collapse: bool = True,
+    worst: bool = False,
 ) -> Scores:
-    """Accuracy, clean and under `attacks`. The collapse check adds FGSM and PGD if needed."""
+    """Accuracy, clean and under `attacks`. The collapse check adds FGSM and PGD if needed.
+
+    `worst` adds the share of images that withstand all of `attacks`, under that name.
+    """
     pgd = next((name for name in attacks if (pgd_steps(name) or 0) >= 7), "pgd")
     needed = list(dict.fromkeys([*attacks, "fgsm", pgd] if check_collapse else attacks))
     try:
         results = outcomes(model, images, needed, epsilon, seed=seed, transferred=transferred)
     except NonFiniteError as error:
         return Scores({}, str(error))
+    if worst:
+        results["worst"] = torch.stack([results[name] for name in attacks]).all(0)
+        attacks = [*attacks, "worst"]
     accuracy = {name: class_fair_accuracy(right, images.labels) for name, right in results.items()}
     unfit = None
     if _predicts_one_class(model, images, results["clean"]):

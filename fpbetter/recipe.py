@@ -51,6 +51,10 @@ class Recipe:
         return AUTHORS_LABEL_SMOOTHING if follows_authors else 0.0
 
     @property
+    def samples_subnetworks(self) -> bool:
+        return self.method == "fp-better"
+
+    @property
     def claims_robustness(self) -> bool:
         """Standard training does not, so it is judged on clean images and cannot collapse."""
         return self.method != "standard"

@@ -52,7 +52,7 @@ class Trainer:
         self.validation = None if validation is None else validation.to(self.device)
         self.method = named_method(recipe.method)
         self.sampler = Sampler(model, recipe)
-        if recipe.method == "fp-better" and not self.sampler.blocks:
+        if recipe.samples_subnetworks and not self.sampler.blocks:
             raise ValueError("fp-better needs a model with at least one SkippableBlock")
         self.optimizer = torch.optim.SGD(
             model.parameters(),
@@ -82,7 +82,7 @@ class Trainer:
         scores = self._validate() if math.isfinite(loss) else Scores({}, "non-finite loss")
         p_min = self.sampler.p_min
         epoch = Epoch(number, loss, accuracy, p_min, seconds, scores.accuracy, scores.unfit)
-        if self.history and self.recipe.method == "fp-better":
+        if self.history and self.recipe.samples_subnetworks:
             last = self.history[-1]
             self.sampler.adapt(loss_fell=loss < last.loss, accuracy_rose=accuracy > last.accuracy)
         self.history.append(epoch)

@@ -27,7 +27,7 @@ app = App(
 FLAT = Parameter(name="*")
 Configs = Annotated[
     list[str] | None,
-    Parameter(help="A preset (demo, cpu, gpu), a TOML file or a settings.json. Repeatable."),
+    Parameter(help="A preset (such as cpu or gpu), a TOML file or a settings.json. Repeatable."),
 ]
 Out = Annotated[Path | None, Parameter(help="The folder for the results.")]
 DryRun = Annotated[

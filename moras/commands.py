@@ -31,12 +31,13 @@ from moras.storage.folder import locked
 from moras.storage.model import StoredModel
 from moras.tables import print_evaluation
 from search_spaces import Architecture, find_architecture
+from search_spaces.blueprint import DEFAULT_SPACE
 
 # On `run`, these reach the retraining too. All others apply to the search alone.
 BOTH_STAGES = (
     *Shared.model_fields,
     *TestImages.model_fields,
-    *("skeleton", "method", "variant", "update", "p_min", "mu", "flip", "crop"),
+    *("space", "skeleton", "method", "variant", "update", "p_min", "mu", "flip", "crop"),
 )
 
 
@@ -92,6 +93,8 @@ def evaluate_command(folder: Path, sources: Sources, out: Path | None, *, dry_ru
 def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
     request = sources.request(SearchSettings, "search")
     second = sources.request(RetrainSettings, "retrain", BOTH_STAGES)
+    if request.given.get("table"):
+        raise InputError("run needs images; with --table, use search and then retrain")
     context = Context.open(request.given)
     for name in Shared.model_fields.keys() - {"epsilon", "seed", "transfer_epochs"}:
         if request.given.get(name) != second.given.get(name):
@@ -107,7 +110,7 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
     # folders, so those are the same whether flags or the stored settings.json continue the run.
     stand_in = plan(find_architecture("DARTS"), "a finalist", second.given)
     left_to_preset = Testing.model_fields.keys() - second.given.keys()
-    unstored = {*CHANGEABLE, *left_to_preset, "arch", "dataset", "data_dir"}
+    unstored = {*CHANGEABLE, *left_to_preset, "arch", "space", "dataset", "data_dir"}
     settled = stand_in.settings.model_dump(mode="json", exclude=unstored)
     search = replace(search, extra_settings={"retrain": settled})
     if dry_run:
@@ -115,8 +118,9 @@ def run_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
         return
     with search.claimed():
         archive = search.carry_out()
+        space, given = search.settings.space, second.given | settled
         retrainings = [
-            plan(Architecture(f.genes), f.name, second.given | settled) for f in archive.finalists
+            plan(Architecture(f.genes, space=space), f.name, given) for f in archive.finalists
         ]
         results = _retrain_and_evaluate(retrainings)
     name = _recommended(archive)
@@ -130,12 +134,12 @@ def _choose_architecture(
 ) -> tuple[Architecture, str, Request]:
     text = request.given.get("arch")
     if not text:
-        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or 32 genes")
+        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or genes")
     if not is_finalist_name(text):
         if search_folder:
             raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
         with as_input_error():
-            architecture = find_architecture(text)
+            architecture = find_architecture(text, request.given.get("space", DEFAULT_SPACE))
         return architecture, architecture.name or f"genes-{short_hash(architecture.genes)}", request
     found = find_finalist(text, search_folder)
     finalist = found.finalist
@@ -145,7 +149,7 @@ def _choose_architecture(
     if not finalist.on_front:
         terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
     inherited = found.inherited(request.given.get("dataset"))
-    return Architecture(finalist.genes), finalist.name, request.over(inherited)
+    return found.architecture, finalist.name, request.over(inherited)
 
 
 def _retrain_and_evaluate(retrainings: Sequence[Retraining]) -> dict[str, dict[str, Any]]:

@@ -17,6 +17,7 @@ Section = Literal["search", "retrain"]
 S = TypeVar("S", bound=Settings)
 
 SECTIONS: dict[str, type[Settings]] = {"search": SearchSettings, "retrain": RetrainSettings}
+DEFAULT_PRESETS = ("demo", "cpu", "gpu", "table")
 # A wheel carries configs/ inside the package; a checkout has it beside the package.
 _IN_WHEEL = Path(__file__).parent / "presets"
 CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "configs"

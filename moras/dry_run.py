@@ -21,16 +21,18 @@ from moras.settings import Settings
 from moras.stages.evaluating import Evaluation, chunks_of
 from moras.stages.planning import Context
 from moras.stages.retraining import Retraining
-from moras.stages.searching import TRANSFER_FILE, Search
+from moras.stages.scorers import TRANSFER_FILE, Trainings
+from moras.stages.searching import Search
 from moras.storage.evaluations import Chunk
 from moras.storage.journal import Journal
 from moras.tasks import Job, MakeTransferImages
 from moras.workers.pool import Arrays, Failure
 from moras.workers.site import Team
-from search_spaces import Architecture, canonical, random_genes
+from search_spaces import Architecture, Genes
 
 PROBED_GENOMES, PROBED_STEPS = 8, 4
 SCORING_BATCH = 128
+LOOKUP_SECONDS = 0.1  # choosing a candidate, and counting its parameters
 # Attacks only work on the images that still stand, and how many do is unknown before training.
 ASSUMED_ROBUST_SHARE = {"digits": 0.7, "cifar10": 0.3, "cifar100": 0.15}
 
@@ -99,31 +101,34 @@ def _source_seconds(
     return attack + _training_seconds(timing, task.job.recipe, len(arrays["train/labels"]))
 
 
-def _varied(job: Job, count: int) -> list[Job]:
-    """The first genomes of a search with this seed."""
-    genomes = (random_genes(np.random.default_rng([job.seed, index])) for index in range(count))
-    return [job.for_architecture(Architecture(canonical(genes))) for genes in genomes]
+def _varied(search: Search, job: Job, count: int) -> list[Job]:
+    """`job` for genomes like the search's first."""
+    genomes: list[Genes] = []
+    for index in range(min(count, search.settings.budget)):
+        rng = np.random.default_rng([job.seed, index])
+        genomes += filter(None, [search.domain.choose(search.first[index:], genomes, rng)])
+    return [job.for_architecture(Architecture(g, space=search.settings.space)) for g in genomes]
 
 
 def of_search(search: Search) -> Estimate:
-    settings, split, team = search.settings, search.resolved.split, search.team
+    settings, team, scorer = search.settings, search.team, search.scorer
     left = settings.budget - len(Journal(search.folder.path).results)
-    jobs = _varied(search.job, min(max(PROBED_GENOMES, team.workers), settings.budget))
+    if not isinstance(scorer, Trainings):
+        return Estimate("search", settings, 0, team, left * LOOKUP_SECONDS, [])
+    split, recipe = search.resolved.split, scorer.job.recipe
+    jobs = _varied(search, scorer.job, max(PROBED_GENOMES, team.workers))
     probes = [Probe(job, PROBED_STEPS) for job in jobs]
     timings = _measure(probes, search.context, team, split.arrays())
     robust = ASSUMED_ROBUST_SHARE[settings.dataset]
     scored = {"clean", "fgsm", "pgd", *settings.attacks}
-    each = [_scored_seconds(timing, search.job.recipe, split, scored, robust) for timing in timings]
+    each = [_scored_seconds(timing, recipe, split, scored, robust) for timing in timings]
     durations = [each[index % len(each)] for index in range(left)]
     together = (settings.population if settings.strategy == "nsga2" else None) or settings.budget
     generations = (durations[i : i + together] for i in range(0, left, together))
     seconds = sum(_side_by_side(generation, team.workers) for generation in generations)
-    if (
-        left
-        and "transfer" in settings.attacks
-        and not (search.folder.path / TRANSFER_FILE).exists()
-    ):
-        seconds += _source_seconds(search.transfer_task, search.context, team, split.arrays())
+    has_source = (search.folder.path / TRANSFER_FILE).exists()
+    if left and "transfer" in settings.attacks and not has_source:
+        seconds += _source_seconds(scorer.transfer_task, search.context, team, split.arrays())
     return Estimate("search", settings, left, team, seconds, timings)
 
 
@@ -133,7 +138,7 @@ def of_retraining(retraining: Retraining) -> list[Estimate]:
 
 def of_finalists(stand_in: Retraining, search: Search) -> list[Estimate]:
     """The finalists are not known yet, so four random genomes take their place."""
-    jobs = _varied(stand_in.job, min(FINALISTS, search.settings.budget))
+    jobs = _varied(search, stand_in.job, FINALISTS)
     return _of_models(stand_in, jobs, stand_in.settings.epochs)
 
 
@@ -221,8 +226,8 @@ def report(context: Context, measure: Callable[[], Sequence[Estimate]]) -> None:
 
 def _row(estimate: Estimate, own_bytes: int) -> list[str]:
     team, timings = estimate.team, estimate.timings
-    host = own_bytes + team.workers * max(timing.host_bytes for timing in timings)
-    gpu = max(timing.gpu_bytes for timing in timings)
+    host = own_bytes + team.workers * max((timing.host_bytes for timing in timings), default=0)
+    gpu = max((timing.gpu_bytes for timing in timings), default=0)
     counts = map(str, (estimate.trainings, team.workers, team.threads))
     memory = [f"{host / 1e9:.1f} GB", f"{gpu / 1e9:.1f} GB" if gpu else "-"]
     return [estimate.stage, *counts, terminal.duration(estimate.seconds), *memory]

@@ -1,4 +1,4 @@
-"""MORNet names, and the search that each one refers to."""
+"""Finalists' names, and the search that each one refers to."""
 
 import re
 from contextlib import suppress
@@ -10,18 +10,34 @@ from pydantic import TypeAdapter, ValidationError
 from moras.config import CONFIGS, Values
 from moras.errors import InputError
 from moras.evolution.archive import Finalist
+from moras.settings import SearchSettings
 from moras.storage.files import read_json, read_versioned
 from moras.storage.folder import RUNS, RunFolder
+from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 
-PAPER_FAMILIES = {"cifar10": "V1", "cifar100": "V2"}
+PAPER_NAMES = {
+    "MORNet-cifar10": "MORNet-V1",
+    "MORNet-cifar100": "MORNet-V2",
+    "MORNet-cifar10-fgsm": "MORNet-F1",
+    "MORNet-cifar100-fgsm": "MORNet-F2",
+    "SGANet-cifar10": "SGANet",
+}
 
 
-def family(dataset: str) -> str:
-    return f"MORNet-{PAPER_FAMILIES.get(dataset, dataset)}"
+def family(settings: SearchSettings) -> str:
+    """Another objective, another space or a table gives other names, so that none is shadowed."""
+    parts = [
+        "SGANet" if settings.objective == "clean" else "MORNet",
+        "table" if settings.table else settings.dataset,
+        settings.space.rpartition(":")[2] if settings.space != DEFAULT_SPACE else None,
+        settings.objective if settings.objective not in ("mean", "clean") else None,
+    ]
+    name = "-".join(filter(None, parts))
+    return PAPER_NAMES.get(name, name)
 
 
 def is_finalist_name(text: str) -> bool:
-    return text.lower().startswith("mornet")
+    return text.lower().startswith(("mornet", "sganet"))
 
 
 @dataclass(frozen=True)
@@ -32,8 +48,14 @@ class Found:
     where: str
     finished: bool
 
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.finalist.genes, space=self.settings.get("space", DEFAULT_SPACE))
+
     def inherited(self, dataset: str | None) -> Values:
         """What a retraining takes from the search; on other data, only the skeleton."""
+        if self.settings.get("table"):
+            return {}
         names = ["skeleton"]
         if self.settings["skeleton"] == "plain":
             names += ["method"]  # the default method cannot train that skeleton
@@ -42,46 +64,48 @@ class Found:
         return {name: self.settings[name] for name in names if self.settings[name] is not None}
 
 
+def read_finalists(folder: Path) -> list[Found]:
+    path, shipped = folder / "finalists.json", folder.is_relative_to(CONFIGS)
+    if not path.is_file():
+        raise InputError(f"{folder} is not a search with finalists")
+    record = RunFolder(folder, "search").record() if (folder / "run.json").exists() else None
+    try:
+        finalists = TypeAdapter(list[Finalist]).validate_python(read_json(path))
+        recommended = max(finalists, key=lambda finalist: finalist.recommended)
+    except (ValidationError, ValueError):
+        raise InputError(f"{path} is damaged") from None
+    where = "the finalists shipped with moras" if shipped else str(folder)
+    settings, finished = read_json(folder / "settings.json"), not record or bool(record["finished"])
+    return [Found(finalist, recommended, settings, where, finished) for finalist in finalists]
+
+
 def find_finalist(name: str, search: Path | None) -> Found:
     """Looks in `search`, else in the latest finished search, else among the shipped finalists."""
-    match = re.fullmatch(r"mornet-(\w+)-\d+", name.lower())
+    match = re.fullmatch(r"(.+)-\d+", "SGANet-1" if name.lower() == "sganet" else name)
     if not match:
         raise InputError(f"unknown architecture {name!r}; a finalist is named like MORNet-V1-1")
-    datasets = {short.lower(): dataset for dataset, short in PAPER_FAMILIES.items()}
-    dataset = datasets.get(match[1], match[1])
-    shipped = CONFIGS / "finalists" / dataset
-    folder = search or _latest_search(dataset) or shipped
-    if not (folder / "finalists.json").is_file():
-        if search:
-            raise InputError(f"--from {search} is not a search with finalists")
-        raise InputError(f"unknown architecture {name!r}: {RUNS}/ has no finished {dataset} search")
-    record = (
-        RunFolder(folder, "search").record() if search and (search / "run.json").exists() else None
-    )
-    finished = record is None or bool(record["finished"])
-    where = "the finalists shipped with moras" if folder == shipped else str(folder)
-    try:
-        finalists = TypeAdapter(list[Finalist]).validate_python(
-            read_json(folder / "finalists.json")
+    folder = search or _latest_search(match[1].lower())
+    if folder is None:
+        raise InputError(
+            f"unknown architecture {name!r}: no finished search in {RUNS}/ names {match[1]}-k"
         )
-    except ValidationError:
-        raise InputError(f"{folder / 'finalists.json'} is damaged") from None
-    for finalist in finalists:
-        if finalist.name.lower() == name.lower():
-            recommended = max(finalists, key=lambda other: other.recommended)
-            return Found(
-                finalist, recommended, read_json(folder / "settings.json"), where, finished
-            )
-    known = ", ".join(finalist.name for finalist in finalists)
-    raise InputError(f"unknown architecture {name!r}; in {where} there are {known}")
+    finalists = read_finalists(folder)
+    for found in finalists:
+        if found.finalist.name.lower() == match[0].lower():
+            return found
+    known = ", ".join(found.finalist.name for found in finalists)
+    raise InputError(f"unknown architecture {name!r}; in {finalists[0].where} there are {known}")
 
 
-def _latest_search(dataset: str) -> Path | None:
-    finished = []
+def _latest_search(wanted_family: str) -> Path | None:
+    dated = [("", folder) for folder in (CONFIGS / "finalists").iterdir()]
     for path in RUNS.rglob("run.json"):
         with suppress(InputError, KeyError):  # another program's file is no reason to fail
             record = read_versioned(path)
-            matches = record["kind"] == "search" and record["settings"]["dataset"] == dataset
-            if matches and record["finished"]:
-                finished.append((record["finished"], path.parent))
-    return max(finished)[1] if finished else None
+            if record["kind"] == "search" and record["finished"]:
+                dated.append((record["finished"], path.parent))
+    for _, folder in sorted(dated, reverse=True):
+        with suppress(InputError):
+            if read_finalists(folder)[0].finalist.name.lower() == f"{wanted_family}-1":
+                return folder
+    return None

@@ -43,6 +43,20 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in names if name))
 
 
+def _starts(value: Any) -> tuple[str, ...]:
+    """Commas part names and folders, but not the genes of one genome."""
+    items = map(_architecture, value if isinstance(value, list | tuple) else [value])
+    parts = ([text] if re.fullmatch(r"[\d\s,\[\]]+", text) else text.split(",") for text in items)
+    return tuple(name.strip() for part in parts for name in part if name.strip())
+
+
+def _amount(value: Any) -> int:
+    match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d\d?)?) *([kmg]?)", str(value).lower())
+    if not match:
+        raise ValueError("give a number, such as 50000, 50k or 1.5M")
+    return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}[match[2]])
+
+
 def _architecture(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
@@ -50,7 +64,8 @@ def _architecture(value: Any) -> str:
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Attacks = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_names)]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+Amount = Annotated[int, Field(ge=1), BeforeValidator(_amount)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
 class Settings(BaseModel):
@@ -68,7 +83,7 @@ class Settings(BaseModel):
 class Shared(Settings):
     dataset: Literal["cifar10", "cifar100", "digits"] = "cifar10"
     """The images to learn from."""
-    data_dir: Folder | None = None
+    data_dir: Location | None = None
     """Holds CIFAR in torchvision's format, or as train/CLASS/ and test/CLASS/. Default: ./data."""
     epsilon: Annotated[float, BeforeValidator(_epsilon)] = 8 / 255
     """How far an attack may move each pixel, on a scale of 0..1, such as 8/255."""
@@ -87,10 +102,12 @@ class Shared(Settings):
 
 
 class Training(Settings):
+    space: str = "darts"
+    """What genes describe: darts (32 genes), nb201 (6 genes), or your own as module:Class."""
     channels: Annotated[int, Field(ge=2, le=1024)] = 16
     """Width of the first cells; it doubles at each reduction."""
     cells: Annotated[int, Field(ge=1, le=200)] = 5
-    """Number of cells, two of which are reductions."""
+    """Number of cells. In the space darts, two of them are reductions."""
     skeleton: Literal["residual", "plain"] = "residual"
     """residual gives each cell a shortcut, which fp-better needs; plain is the paper's."""
     stem_stride: Annotated[int, Field(ge=1, le=4)] = 1
@@ -146,14 +163,32 @@ class Testing(TestImages):
 class SearchSettings(Training, Shared):
     budget: Annotated[int, Field(ge=1, le=1_000_000)] = 200
     """The number of trainings. A larger one extends a finished search."""
-    strategy: Literal["nsga2", "random"] = "nsga2"
-    """How candidates are chosen."""
+    strategy: Literal["surrogate", "nsga2", "random"] = "surrogate"
+    """How candidates are chosen: by a model of the results, as in the paper, or at random."""
+    objective: Literal["mean", "random", "fgsm", "worst", "clean"] = "mean"
+    """f2 from all attacks, a random one, FGSM or each image's worst; clean selects by f1 alone."""
+    repeat_share: Annotated[float, Field(ge=0, le=0.75)] = 0
+    """The share of the budget, at its end, that trains the leaders again, if it is 16 or more."""
+    table: Location | None = None
+    """Look accuracies up in this CSV file instead of training: genes, clean, and attacks."""
+    max_parameters: Amount | None = None
+    """Train no candidate with more parameters than this, such as 50k or 1.5M."""
+    max_flops: Amount | None = None
+    """Train no candidate with more FLOPs an image than this, at two for each multiply-add."""
+    start_from: Annotated[tuple[str, ...], BeforeValidator(_starts)] = ()
+    """The first candidates: published cells, finalists, searches' folders or genes. Repeatable."""
     population: Annotated[int, Field(ge=2)] | None = None
-    """NSGA-II's population. Default: a fifth of the budget, between 8 and 30."""
+    """NSGA-II's population. Default: 15; for nsga2, a fifth of the budget, between 8 and 30."""
     lag: Count | None = None
     """Except in nsga2, candidate i waits for results 0..i-lag. Default: 2 x workers, at least 8."""
     attacks: Attacks = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
     """What candidates are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+
+    def with_defaults(self, workers: int) -> "SearchSettings":
+        """Fills in the population and the lag."""
+        population = min(30, max(8, round(self.budget / 5))) if self.strategy == "nsga2" else 15
+        lag = self.lag or max(8, 2 * workers)
+        return self.model_copy(update={"population": self.population or population, "lag": lag})
 
 
 class EvaluateSettings(Testing, Shared):
@@ -166,7 +201,7 @@ class Retraining(Testing, Training):
 
 class RetrainSettings(Retraining, Shared):
     arch: Annotated[str, BeforeValidator(_architecture)] | None = None
-    """A finalist's name, DARTS, PDARTS, AdvRush, RACL, ResNet-18, or 32 comma-separated genes."""
+    """A finalist's name, DARTS, PDARTS, AdvRush, RACL, ResNet-18, or comma-separated genes."""
 
 
 class RunSettings(TestImages, SearchSettings):

@@ -14,10 +14,12 @@ def _place(finalist: Finalist) -> str:
 
 
 def print_front(archive: Archive, candidates: int) -> None:
+    source = "by the table" if archive.objectives.settings.table else "on validation images"
     terminal.say(
-        f"Finalists of {candidates} candidates, on validation images "
-        f"(hypervolume {archive.hypervolume:.3f})"
+        f"Finalists of {candidates} candidates, {source} (hypervolume {archive.hypervolume:.3f})"
     )
+    if counts := {finalist.trainings for finalist in archive.finalists if finalist.trainings}:
+        terminal.say(f"The leaders' figures are means of up to {max(counts)} trainings")
     terminal.table(
         ["name", "f1", "f2", *archive.finalists[0].accuracy, "parameters", "front"],
         (

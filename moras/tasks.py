@@ -20,6 +20,7 @@ from moras.storage.evaluations import Chunk
 from moras.storage.journal import Candidate
 from moras.workers.pool import Worker
 from search_spaces import Architecture, Blueprint, build, find_architecture
+from search_spaces.sizes import count_parameters
 
 WORKER_BASE_BYTES = 5e8
 # Peak bytes for each pixel of a batch, after the stem, times channels times cells.
@@ -50,8 +51,9 @@ class Job:
         recipe = Recipe(**_fields_of(Recipe, values))
         return cls(blueprint, recipe, settings.seed).for_architecture(architecture)
 
-    def for_architecture(self, architecture: Architecture) -> "Job":
-        recipe = replace(self.recipe, seed=derive_seed(self.seed, str(architecture)))
+    def for_architecture(self, architecture: Architecture, repeat: int = 0) -> "Job":
+        seed = derive_seed(self.seed, str(architecture))
+        recipe = replace(self.recipe, seed=derive_seed(seed, repeat) if repeat else seed)
         return Job(replace(self.blueprint, architecture=architecture), recipe, self.seed)
 
     def new_model(self, device: str) -> nn.Module:
@@ -76,15 +78,12 @@ def attack_cost(attack: str) -> float:
     return forward + GRADIENT_PASS_COST * gradient
 
 
-def count_parameters(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
-
-
 @dataclass(frozen=True)
 class TrainCandidate:
     index: int
     job: Job
     attacks: tuple[str, ...]
+    worst: bool
 
     def __call__(self, worker: Worker) -> Candidate:
         start, recipe = time.perf_counter(), self.job.recipe
@@ -101,6 +100,7 @@ class TrainCandidate:
             seed=self.job.seed,
             transferred=None if transferred is None else torch.from_numpy(transferred),
             check_collapse=recipe.claims_robustness,
+            worst=self.worst,
         )
         return Candidate(
             self.index,

@@ -3,16 +3,19 @@
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from moras.workers.pool import Pool
 
 LOG_INTERVAL_SECONDS = 30
 
@@ -69,38 +72,50 @@ def in_255ths(epsilon: float) -> str:
 class Progress:
     """A line with the time left: redrawn on a terminal, and repeated now and then in a log."""
 
-    def __init__(self, label: str, total: float, done: float = 0) -> None:
-        self.label, self.total = label, total
+    def __init__(self, label: str, total: float, done: float, under_way: Callable[[], float]):
+        """`under_way` gives the work done by tasks that are still running."""
+        self.label, self.total, self.under_way = label, total, under_way
         self.done = self.done_before = done
         self.started = self.logged = time.monotonic()
         self.live = Live(console=_err, transient=True, auto_refresh=False, redirect_stdout=False)
 
-    def __enter__(self) -> Self:
-        if _err.is_terminal:
-            self.live.start()
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
-        self.live.stop()
-
-    def show(self, under_way: float = 0) -> None:
-        """`under_way` is the work done by tasks that are still running."""
+    def show(self) -> None:
         now = time.monotonic()
-        line = f"{self.label}: {(self.done + under_way) / self.total:.0%}{self.left(under_way)}"
+        line = f"{self.label}: {(self.done + self.under_way()) / self.total:.0%}{self.left()}"
         if _err.is_terminal:
             self.live.update(Text(line), refresh=True)
         elif now - self.logged >= LOG_INTERVAL_SECONDS:
             self.logged = now
             note(line)
 
-    def finish(self, work: float, message: str, under_way: float = 0) -> None:
+    def finish(self, work: float, message: str) -> None:
         self.done += work
         self.logged = time.monotonic()
-        note(message + self.left(under_way))
+        note(message + self.left())
 
-    def left(self, under_way: float) -> str:
-        done = self.done + under_way
+    def left(self) -> str:
+        done = self.done + self.under_way()
         if not self.done_before < done < self.total * (1 - 1e-9):
             return ""
         pace = (time.monotonic() - self.started) / (done - self.done_before)
         return f" (about {duration(pace * (self.total - done))} left)"
+
+
+@contextmanager
+def watching(
+    pool: "Pool",
+    label: str,
+    total: float,
+    done: float = 0,
+    weight: Callable[[Any], float] = lambda _key: 1.0,
+) -> Iterator[Progress]:
+    """Shows the pool's progress, and closes it at the end. `weight` gives a task's work by key."""
+    progress = Progress(label, total, done, lambda: pool.under_way(weight))
+    pool.on_wait = progress.show
+    with pool:
+        try:
+            if _err.is_terminal:
+                progress.live.start()
+            yield progress
+        finally:
+            progress.live.stop()

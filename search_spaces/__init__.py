@@ -1,15 +1,17 @@
 """From genes or a name to an `nn.Module`."""
 
-from search_spaces.catalog import Architecture, Blueprint, build, find_architecture
-from search_spaces.genome import Genes, canonical, random_genes, validate
+from search_spaces.blueprint import Architecture, Blueprint, Genes
+from search_spaces.catalog import build, find_architecture, find_space
+from search_spaces.skeleton import wrap_cell
+from search_spaces.space import Space
 
 __all__ = [
     "Architecture",
     "Blueprint",
     "Genes",
+    "Space",
     "build",
-    "canonical",
     "find_architecture",
-    "random_genes",
-    "validate",
+    "find_space",
+    "wrap_cell",
 ]

@@ -1,15 +1,21 @@
 """Architectures by name or by genes, and the networks built from them."""
 
+import pkgutil
 import re
-from dataclasses import dataclass
+import sys
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from search_spaces.cells import CellNetwork, Concatenate, Skeleton
-from search_spaces.genome import Genes, canonical, parse, validate
+from search_spaces.blueprint import DEFAULT_SPACE, Architecture, Blueprint
+from search_spaces.darts import Darts
+from search_spaces.nb201 import Nb201
 from search_spaces.resnet import resnet18
+from search_spaces.space import Space
 
+SPACES: dict[str, Space] = {DEFAULT_SPACE: Darts(), "nb201": Nb201()}
 PUBLISHED_CELLS = {
     "DARTS": "3,0,3,1,3,0,3,1,3,1,2,0,2,0,5,2,0,0,0,1,2,2,0,1,0,0,2,2,2,2,0,1",
     "PDARTS": "2,0,5,1,2,0,3,1,3,1,3,3,3,0,6,4,1,0,4,1,3,0,6,2,0,0,5,1,5,1,6,3",
@@ -19,37 +25,39 @@ PUBLISHED_CELLS = {
 REFERENCE_NETWORKS = {"ResNet-18": resnet18}
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """Either a genome, with the rule for its cells' outputs, or a reference network."""
-
-    genes: Genes | None = None
-    concatenate: Concatenate = "loose-ends"
-    name: str | None = None
-
-    def __str__(self) -> str:
-        """What `find_architecture` takes back."""
-        return self.name or ",".join(map(str, self.genes or ()))
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that decides a network but its weights. Reference networks have their own sizes."""
-
-    architecture: Architecture
-    classes: int = 10
-    channels: int = 16
-    cells: int = 5
-    skeleton: Skeleton = "residual"
-    stem_stride: int = 1
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # one for each channel of the images
-    std: tuple[float, ...] = (0.25, 0.25, 0.25)
+@cache
+def find_space(name: str) -> Space:
+    """A built-in space, or `module:Class` from an installed module or the current folder."""
+    if name in SPACES:
+        return SPACES[name]
+    if not re.fullmatch(r"[\w.]+:\w+", name):
+        raise ValueError(f"unknown space {name!r}; give {', '.join(SPACES)} or module:Class")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        kind = pkgutil.resolve_name(name)
+        if not (isinstance(kind, type) and issubclass(kind, Space)):
+            raise TypeError("it is not a subclass of search_spaces.Space")
+        space = kind()
+        if not space.choices or not all(isinstance(n, int) and n > 0 for n in space.choices):
+            raise TypeError("its choices must be positive integers, one for each gene")
+    except Exception as error:  # a user's module can raise anything
+        raise ValueError(f"cannot use the space {name}: {type(error).__name__}: {error}") from None
+    return space
 
 
-def find_architecture(text: str) -> Architecture:
-    """A published cell or reference network, in any letter case, or comma-separated genes."""
-    if "," in text or re.fullmatch(r"[\d\s.]+", text):
-        return Architecture(canonical(parse(text)))
+def is_genes(text: str) -> bool:
+    return "," in text or bool(re.fullmatch(r"[\d\s.]+", text))
+
+
+def find_architecture(text: str, space: str = DEFAULT_SPACE) -> Architecture:
+    """A published cell or reference network, in any letter case, or genes of `space`."""
+    if is_genes(text):
+        found = find_space(space)
+        genes = found.parse(text)
+        genes = found.canonical(genes) if found.canonical_is_identical else genes
+        return Architecture(genes, space=space)
+    parse = SPACES[DEFAULT_SPACE].parse
     named = {name: Architecture(parse(cell), "all", name) for name, cell in PUBLISHED_CELLS.items()}
     named |= {name: Architecture(name=name) for name in REFERENCE_NETWORKS}
     for name, architecture in named.items():
@@ -57,7 +65,7 @@ def find_architecture(text: str) -> Architecture:
             return architecture
     raise ValueError(
         f"unknown architecture {text!r}; give {', '.join(named)}, "
-        "a finalist's name or 32 comma-separated genes"
+        "a finalist's name or comma-separated genes"
     )
 
 
@@ -82,20 +90,12 @@ class Normalize(nn.Module):
 
 def build(blueprint: Blueprint) -> nn.Module:
     """A channels-last network from N x C x H x W floats in [0, 1], of any size, to logits."""
-    architecture, image_channels = blueprint.architecture, len(blueprint.mean)
+    architecture = blueprint.architecture
     if architecture.genes is None:
         builder = REFERENCE_NETWORKS[str(architecture)]
-        body = builder(image_channels, blueprint.classes, blueprint.stem_stride)
+        body = builder(blueprint.image_channels, blueprint.classes, blueprint.stem_stride)
     else:
-        body = CellNetwork(
-            validate(architecture.genes),
-            architecture.concatenate,
-            skeleton=blueprint.skeleton,
-            channels=blueprint.channels,
-            cells=blueprint.cells,
-            stem_stride=blueprint.stem_stride,
-            image_channels=image_channels,
-            classes=blueprint.classes,
-        )
+        space = find_space(architecture.space)
+        body = space.network(space.validate(architecture.genes), blueprint)
     network = nn.Sequential(Normalize(blueprint.mean, blueprint.std), body)
     return network.to(memory_format=torch.channels_last)

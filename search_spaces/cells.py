@@ -1,19 +1,12 @@
 """A genome's cells, stacked on the plain or the residual skeleton."""
 
-from typing import Literal
-
-import torch
 from torch import Tensor, nn
 
-from fpbetter.blocks import SkippableBlock
-from search_spaces.genome import INPUTS, NODES, OPERATIONS, Genes, Node, decode, loose_ends
+from search_spaces.blueprint import Blueprint, Concatenate, Genes
+from search_spaces.genome import INPUTS, NODES, OPERATIONS, Node, decode, loose_ends
 from search_spaces.kernels import join_channels
 from search_spaces.operations import BUILDERS, FactorizedReduce, conv_bn, follows_relu
-
-Skeleton = Literal["residual", "plain"]
-Concatenate = Literal["loose-ends", "all"]
-
-INITIAL_GAIN = 0.3
+from search_spaces.skeleton import GlobalPool, wrap_cell
 
 
 class Cell(nn.Module):
@@ -61,60 +54,29 @@ class Cell(nn.Module):
         return join_channels([states[i] for i in self.outputs])
 
 
-class Gained(nn.Module):
-    """Scales a cell by a learned factor per channel, so the network survives its absence."""
-
-    def __init__(self, cell: Cell) -> None:
-        super().__init__()
-        self.cell = cell
-        self.gain = nn.Parameter(torch.full((cell.width, 1, 1), INITIAL_GAIN))
-
-    def forward(self, _shortcut_input: Tensor, newer: Tensor, older: Tensor) -> Tensor:
-        out: Tensor = self.cell(newer, older)
-        return out * self.gain.to(out.dtype)
-
-
-def _residual(cell: Cell, input_width: int, *, reduces: bool) -> SkippableBlock:
-    if not reduces and input_width == cell.width:
-        return SkippableBlock(Gained(cell))
-    pool = nn.AvgPool2d(2, ceil_mode=True) if reduces else nn.Identity()
-    return SkippableBlock(Gained(cell), nn.Sequential(pool, *conv_bn(input_width, cell.width)))
-
-
 class CellNetwork(nn.Module):
-    def __init__(
-        self,
-        genes: Genes,
-        concatenate: Concatenate,
-        *,
-        skeleton: Skeleton,
-        channels: int,
-        cells: int,
-        stem_stride: int,
-        image_channels: int,
-        classes: int,
-    ) -> None:
+    def __init__(self, genes: Genes, blueprint: Blueprint) -> None:
         super().__init__()
+        channels, cells, skeleton = blueprint.channels, blueprint.cells, blueprint.skeleton
         normal, reduction = decode(genes)
         reductions = (cells // 3, 2 * cells // 3)
         widths = (3 * channels, 3 * channels)
-        self.stem = conv_bn(image_channels, widths[1], 3, stem_stride)
+        self.stem = conv_bn(blueprint.image_channels, widths[1], 3, blueprint.stem_stride)
         self.cells = nn.ModuleList()
         for depth in range(cells):
             reduces = depth in reductions
             channels *= 2 if reduces else 1
             cell = Cell(
                 reduction if reduces else normal,
-                concatenate,
+                blueprint.architecture.concatenate,
                 widths,
                 channels,
                 reduces=reduces,
                 follows_reduction=depth - 1 in reductions,
             )
-            plain = skeleton == "plain"
-            self.cells.append(cell if plain else _residual(cell, widths[1], reduces=reduces))
+            self.cells.append(wrap_cell(cell, skeleton, widths[1], cell.width, reduces=reduces))
             widths = (widths[1], cell.width)
-        self.head = nn.Linear(widths[1], classes)
+        self.pool, self.head = GlobalPool(), nn.Linear(widths[1], blueprint.classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x, older = self.stem(x), None
@@ -123,6 +85,5 @@ class CellNetwork(nn.Module):
             inputs = (newer, newer if older is None else older)
             x = cell(*inputs) if isinstance(cell, Cell) else cell(x, *inputs)
             older = newer
-        # Unlike mean(), this pooling hands back a channels-last gradient.
-        logits: Tensor = self.head(nn.functional.avg_pool2d(x, x.shape[2:]).flatten(1))
+        logits: Tensor = self.head(self.pool(x))
         return logits

@@ -1,13 +1,9 @@
 """The 32-gene encoding: a normal and a reduction cell, of four nodes with two edges each."""
 
-from collections.abc import Sequence
 from itertools import permutations
-from numbers import Integral
 from typing import NamedTuple
 
-import numpy as np
-
-Genes = tuple[int, ...]
+from search_spaces.blueprint import Genes
 
 OPERATIONS = (
     "max_pool_3x3",
@@ -20,7 +16,6 @@ OPERATIONS = (
     "sep_conv_7x7",
 )
 INPUTS, NODES = 2, 4
-CELL_GENES = 4 * NODES
 # How many values each gene can take.
 CHOICES = 2 * tuple(n for node in range(NODES) for n in (len(OPERATIONS), INPUTS + node) * 2)
 
@@ -31,30 +26,6 @@ class Edge(NamedTuple):
 
 
 Node = tuple[Edge, Edge]
-
-
-def validate(genes: Sequence[object]) -> Genes:
-    if len(genes) != len(CHOICES):
-        raise ValueError(f"a genome has {len(CHOICES)} genes, not {len(genes)}")
-    checked = []
-    for position, (gene, choices) in enumerate(zip(genes, CHOICES, strict=True), 1):
-        if isinstance(gene, bool) or not isinstance(gene, Integral):
-            raise ValueError(f"gene {position} is {gene!r}, which is not an integer")
-        if not 0 <= int(gene) < choices:
-            kind = "an operation" if position % 2 else "this node's input"
-            raise ValueError(f"gene {position} is {gene}, out of range: {kind} is 0..{choices - 1}")
-        checked.append(int(gene))
-    return tuple(checked)
-
-
-def parse(text: str) -> Genes:
-    """Comma-separated genes, with or without the brackets of a JSON list."""
-    words = [word.strip() for word in text.strip("[], ").split(",")]
-    return validate([int(word) if word.removeprefix("-").isdecimal() else word for word in words])
-
-
-def random_genes(rng: np.random.Generator) -> Genes:
-    return tuple(rng.integers(CHOICES).tolist())
 
 
 def decode(genes: Genes) -> tuple[list[Node], list[Node]]:
@@ -69,9 +40,9 @@ def loose_ends(nodes: list[Node]) -> list[int]:
     return [state for state in range(INPUTS, INPUTS + NODES) if state not in read]
 
 
-def canonical(genes: Sequence[int]) -> Genes:
+def canonical(genes: Genes) -> Genes:
     """The one genome that stands for all that differ only in the order of edges or nodes."""
-    normal, reduction = decode(validate(genes))
+    normal, reduction = decode(genes)
     return _canonical_cell(normal) + _canonical_cell(reduction)
 
 

@@ -33,7 +33,7 @@ class CifarBatches:
         return [self.folder / name for name, _checksum in listed]
 
     def _is_whole(self) -> bool:
-        return all(path.exists() for path in self._files("train"))
+        return all(path.exists() for path in (*self._files("train"), *self._files("test")))
 
     def has(self, split: str) -> bool:
         return any(path.exists() for path in self._files(split))

@@ -1,13 +1,16 @@
 """What a search has found: its front, that front's hypervolume, and the named finalists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 from pymoo.indicators.hv import HV
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
 from moras.evolution.objectives import Objectives
+from moras.evolution.repeats import averaged
+from moras.settings import SearchSettings
 from moras.storage.journal import Candidate
 from search_spaces import Genes
 
@@ -25,6 +28,11 @@ class Finalist:
     recommended: bool
     index: int
     parameters: int | None
+    f2_attack: str | None = None  # under the objective `random`
+    trainings: int | None = None  # if `accuracy` is the mean of several
+
+    def as_json(self) -> dict[str, Any]:
+        return {k: v for k, v in asdict(self).items() if v is not None or k == "parameters"}
 
 
 @dataclass(frozen=True)
@@ -34,23 +42,29 @@ class Archive:
     finalists: list[Finalist]
 
 
-def archive_of(candidates: Sequence[Candidate], attacks: Sequence[str], family: str) -> Archive:
-    """The finalists are the front by ascending f2, filled up to four from the next fronts."""
-    objectives = Objectives.calibrated(candidates, attacks)
-    fit = [candidate for candidate in candidates if candidate.fit]
+def archive_of(candidates: Sequence[Candidate], settings: SearchSettings, family: str) -> Archive:
+    """The finalists are the front by ascending f2, filled up to four from the next fronts.
+
+    Genomes that were repeated come first, since a single training's lead may be luck.
+    """
+    objectives = Objectives.calibrated(candidates, settings)
+    fit = [candidate for candidate in averaged(candidates) if candidate.fit]
     if not fit:
         return Archive(objectives, 0.0, [])
-    values = objectives.matrix(fit)
+    values, ranked = np.array([objectives.of(c) for c in fit]), objectives.matrix(fit)
+    repeated = np.array([candidate.repeat > 0 for candidate in fit])
     fronts = [
-        sorted(front.tolist(), key=lambda row: (values[row, 1], row))
-        for front in NonDominatedSorting().do(values, n_stop_if_ranked=FINALISTS)
+        sorted(rows[front].tolist(), key=lambda row: (values[row, 1], row))
+        for rows in (np.flatnonzero(repeated), np.flatnonzero(~repeated))
+        if len(rows)
+        for front in NonDominatedSorting().do(ranked[rows], n_stop_if_ranked=FINALISTS)
     ]
     front = fronts[0]
     chosen = [row for rows in fronts for row in rows][: max(FINALISTS, len(front))]
 
     def clean_plus_worst(row: int) -> float:
         accuracy = fit[row].accuracy
-        return accuracy["clean"] + min(accuracy[attack] for attack in attacks)
+        return accuracy["clean"] + min(accuracy[attack] for attack in accuracy if attack != "clean")
 
     recommended = max(front, key=clean_plus_worst)
     finalists = [
@@ -64,6 +78,8 @@ def archive_of(candidates: Sequence[Candidate], attacks: Sequence[str], family: 
             recommended=row == recommended,
             index=fit[row].index,
             parameters=fit[row].parameters,
+            f2_attack=objectives.drawn_attack(fit[row].genes),
+            trainings=fit[row].repeat + 1 if fit[row].repeat else None,
         )
         for place, row in enumerate(chosen, 1)
     ]

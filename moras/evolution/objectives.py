@@ -1,4 +1,4 @@
-"""The two objectives, both minimised: the clean error, and the attacked errors' mean z-score."""
+"""The two objectives, both minimised: the clean error, and a z-score of the errors under attack."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,43 +6,69 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from moras.settings import SearchSettings
 from moras.storage.journal import Candidate
+from search_spaces import Genes
 
 CALIBRATION_CANDIDATES = 8
 # An attack under which the first candidates happen to tie must not outweigh the others.
 DEVIATION_FLOOR = 0.01
 
 
+def scores_in_f2(settings: SearchSettings) -> tuple[str, ...]:
+    """The entries of a candidate's `accuracy` that f2 is made from."""
+    return (settings.objective,) if settings.objective in ("fgsm", "worst") else settings.attacks
+
+
 @dataclass(frozen=True)
 class Objectives:
+    settings: SearchSettings
     mean: dict[str, float]  # of the error under each attack
     deviation: dict[str, float]
 
     @classmethod
-    def calibrated(cls, candidates: Sequence[Candidate], attacks: Sequence[str]) -> "Objectives":
+    def calibrated(cls, candidates: Sequence[Candidate], settings: SearchSettings) -> "Objectives":
         """From the fit ones among the first eight, or else from the first two that are fit."""
         fit = [candidate for candidate in candidates if candidate.fit]
         early = sum(candidate.index < CALIBRATION_CANDIDATES for candidate in fit)
         sample = fit[: max(early, 2)]
         mean, deviation = {}, {}
-        for attack in attacks:
+        for attack in scores_in_f2(settings):
             errors = [1 - candidate.accuracy[attack] for candidate in sample]
             mean[attack] = float(np.mean(errors)) if errors else 0.0
             spread = float(np.std(errors, ddof=1)) if len(errors) > 1 else 0.0
             deviation[attack] = max(spread, DEVIATION_FLOOR)
-        return cls(mean, deviation)
+        return cls(settings, mean, deviation)
 
-    def of(self, accuracy: dict[str, float]) -> tuple[float, float]:
+    def drawn_attack(self, genes: Genes) -> str | None:
+        """The one attack that stands for this genome's robustness, under the paper's objective."""
+        if self.settings.objective != "random":
+            return None
+        rng = np.random.default_rng([self.settings.seed, *genes])
+        return self.settings.attacks[rng.integers(len(self.settings.attacks))]
+
+    def _z_score(self, attack: str, accuracy: float) -> float:
+        return (1 - accuracy - self.mean[attack]) / self.deviation[attack]
+
+    def of(self, candidate: Candidate) -> tuple[float, float]:
+        """Finite for an unfit candidate too, since pymoo would rank NaN first."""
+        if not candidate.fit:
+            return self.worst
+        drawn = self.drawn_attack(candidate.genes)
         scores = [
-            (1 - accuracy[name] - self.mean[name]) / self.deviation[name] for name in self.mean
+            self._z_score(a, candidate.accuracy[a]) for a in ([drawn] if drawn else self.mean)
         ]
-        return 1 - accuracy["clean"], sum(scores) / len(scores)
+        return 1 - candidate.accuracy["clean"], sum(scores) / len(scores)
 
     @property
     def worst(self) -> tuple[float, float]:
         """The objectives of a model that gets every image wrong."""
-        return self.of(dict.fromkeys(["clean", *self.mean], 0.0))
+        scores = [self._z_score(attack, 0.0) for attack in self.mean]
+        return 1.0, max(scores) if self.settings.objective == "random" else sum(scores) / len(
+            scores
+        )
 
     def matrix(self, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
-        """A row each. Unfit rows are finite, since pymoo would rank NaN first."""
-        return np.array([self.of(c.accuracy) if c.fit else self.worst for c in candidates])
+        """What selection sees, a row each. With f1 in both columns, it is single-objective."""
+        values = np.array([self.of(candidate) for candidate in candidates])
+        return values[:, [0, 0]] if self.settings.objective == "clean" else values

@@ -1,40 +1,64 @@
 """Keeps a pool busy with a strategy's candidates, and the journal up to date."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from moras.evolution.domain import Domain
+from moras.evolution.repeats import next_repeat, repeats_in, results_before_repeats
 from moras.evolution.strategies import Strategy
 from moras.storage.journal import Candidate, Journal
 from moras.workers.pool import Failure, Pool, Task
-from search_spaces import Genes, canonical
+from search_spaces import Genes
 
 
 def schedule(
     strategy: Strategy,
+    domain: Domain,
     journal: Journal,
-    budget: int,
     pool: Pool,
-    task_for: Callable[[int, Genes], Task],
+    task_for: Callable[[int, Genes, int], Task],
+    first: Sequence[Genes] = (),
 ) -> Iterator[Candidate]:
-    """Trains until the journal holds `budget` results, and yields each once it is stored."""
-    seen = set(journal.asked)
-    for index, genes in enumerate(journal.asked):
+    """Trains until the budget or the domain is used up, and yields each stored result.
+
+    `task_for` takes the index, the genes, and how often they were asked for before.
+    """
+    settings, asked = strategy.settings, journal.asked
+    budget, seen = settings.budget, Counter[Genes]()
+
+    def start(index: int, genes: Genes) -> None:
         if index not in journal.results:
-            pool.submit(index, task_for(index, genes))
+            pool.submit((index, seen[genes]), task_for(index, genes, seen[genes]))
+        seen[genes] += 1
+
+    for stored in enumerate(asked):
+        start(*stored)
     unbroken: list[Candidate] = []  # the results up to the first that is missing
-    while len(journal.results) < budget:
+    while True:
         while len(unbroken) in journal.results:
             unbroken.append(journal.results[len(unbroken)])
-        while pool.has_room and (index := len(journal.asked)) < budget:
-            needed = strategy.results_needed(index)
+        while pool.has_room and (index := len(asked)) < budget:
+            repeats = len(seen) >= max(len(first), settings.budget - repeats_in(settings))
+            needed = results_before_repeats(asked) if repeats else strategy.results_needed(index)
             if needed > len(unbroken):
                 break
-            proposals = map(canonical, strategy.proposals(index, unbroken[:needed]))
-            genes = next(genes for genes in proposals if genes not in seen)
-            seen.add(genes)
+            results, rng = unbroken[:needed], np.random.default_rng([settings.seed, index])
+            genes = next_repeat(settings, asked, results) if repeats else None
+            genes = genes or domain.choose(
+                first[index:] or strategy.proposals(asked, results, rng), seen, rng
+            )
+            if genes is None:
+                budget = index
+                break
             journal.ask(genes)
-            pool.submit(index, task_for(index, genes))
-        index, result = pool.next_result()
+            start(index, genes)
+        if not pool.unfinished:
+            return
+        (index, repeat), result = pool.next_result()
         if isinstance(result, Failure):
-            result = Candidate(index, journal.asked[index], f"failed: {result.reason}", {}, None, 0)
-        journal.tell(result)
+            result = Candidate(index, asked[index], f"failed: {result.reason}", {}, None, 0)
+        journal.tell(replace(result, repeat=repeat))
         yield result

@@ -4,107 +4,117 @@ A choice depends only on the seed, the genes asked for so far and a prefix of th
 neither the order in which trainings finish nor a restart can change it.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
-from pymoo.algorithms.moo.nsga2 import NSGA2
+from numpy.random import Generator
 from pymoo.core.population import Population
-from pymoo.core.problem import Problem
-from pymoo.operators.crossover.sbx import SBX
-from pymoo.operators.mutation.pm import PM
-from pymoo.operators.repair.rounding import RoundingRepair
+from threadpoolctl import ThreadpoolController
 
+from moras.evolution.breeding import Breeder, population_of
+from moras.evolution.improvement import expected_improvement
 from moras.evolution.objectives import Objectives
+from moras.evolution.predictor import predict, standardised
 from moras.settings import SearchSettings
 from moras.storage.journal import Candidate
-from search_spaces import Genes, random_genes
-from search_spaces.genome import CHOICES
+from search_spaces import Genes, Space
 
-MATINGS_BEFORE_RANDOM = 100
+MATINGS = 100
+OFFSPRING, FEWEST_FITTED, MOST_FITTED, TYPICAL_OF_FIRST = 400, 4, 800, 16
 
 
-class Strategy(Protocol):
+class Strategy:
+    """As it stands, random search: it proposes nothing, and the rest is drawn at random."""
+
+    def __init__(self, settings: SearchSettings, space: Space) -> None:
+        assert settings.lag and settings.population
+        self.settings, self.space = settings, space
+        self.lag, self.size = settings.lag, settings.population
+
     def results_needed(self, index: int) -> int:
         """How many results, from the first on, candidate `index` is chosen from."""
-
-    def proposals(self, index: int, results: Sequence[Candidate]) -> Iterator[Genes]:
-        """Genomes without end; the first that is new to the search is trained."""
-
-
-def default_lag(workers: int) -> int:
-    return max(8, 2 * workers)
-
-
-def _at_random(rng: np.random.Generator) -> Iterator[Genes]:
-    while True:
-        yield random_genes(rng)
-
-
-class RandomSearch:
-    def __init__(self, settings: SearchSettings) -> None:
-        assert settings.lag
-        self.seed, self.lag = settings.seed, settings.lag
-
-    def results_needed(self, index: int) -> int:
         return max(0, index - self.lag + 1)
 
-    def proposals(self, index: int, results: Sequence[Candidate]) -> Iterator[Genes]:
-        return _at_random(np.random.default_rng([self.seed, index]))
+    def proposals(
+        self, asked: Sequence[Genes], results: Sequence[Candidate], rng: Generator
+    ) -> Iterable[Genes]:
+        """Genomes by preference; the first that is new and allowed is trained."""
+        return ()
 
 
-class Nsga2:
+class Nsga2(Strategy):
     """Algorithm 1 of Liu and Jin, with the operators of their code."""
 
-    def __init__(self, settings: SearchSettings) -> None:
-        assert settings.population
-        self.seed, self.size, self.attacks = settings.seed, settings.population, settings.attacks
-        upper = np.array(CHOICES) - 1
-        self.problem = Problem(n_var=len(CHOICES), n_obj=2, n_ieq_constr=1, xl=0, xu=upper)
-        # Without rounding from floats, pymoo truncates and genes drift towards 0.
-        rounded = {"vtype": float, "repair": RoundingRepair()}
-        self.algorithm = NSGA2(
-            pop_size=self.size,
-            crossover=SBX(eta=15, prob=0.9, **rounded),
-            mutation=PM(eta=3, prob=1.0, prob_var=1 / len(CHOICES), **rounded),
-            eliminate_duplicates=False,
-        )
+    def __init__(self, settings: SearchSettings, space: Space) -> None:
+        super().__init__(settings, space)
+        self.breeder = Breeder.of_the_paper(space, self.size)
         self._parents: dict[int, Population] = {}
 
     def results_needed(self, index: int) -> int:
         return index - index % self.size
 
-    def proposals(self, index: int, results: Sequence[Candidate]) -> Iterator[Genes]:
-        rng = np.random.default_rng([self.seed, index])
+    def proposals(
+        self, asked: Sequence[Genes], results: Sequence[Candidate], rng: Generator
+    ) -> Iterator[Genes]:
         if not any(candidate.fit for candidate in results):
-            return _at_random(rng)
+            return
         if len(results) not in self._parents:
             self._parents = {len(results): self.survivors(results)}
-        return chain(self._offspring(self._parents[len(results)], rng), _at_random(rng))
+        for _ in range(MATINGS):
+            yield from self.breeder.offspring(self._parents[len(results)], 2, rng)
 
     def survivors(self, results: Sequence[Candidate]) -> Population:
         """Each generation joins its parents, and the better half by rank and crowding stays."""
-        everyone = Population.new(
-            X=np.array([candidate.genes for candidate in results]),
-            F=Objectives.calibrated(results, self.attacks).matrix(results),
-            G=np.array([[0.0 if candidate.fit else 1.0] for candidate in results]),
-        )
-        parents, rng = everyone[:0], np.random.default_rng(self.seed)
+        values = Objectives.calibrated(results, self.settings).matrix(results)
+        everyone = population_of(results, values)
+        parents, rng = everyone[:0], np.random.default_rng(self.settings.seed)
         for start in range(0, len(results), self.size):
             joined = Population.merge(parents, everyone[start : start + self.size])
-            parents = self.algorithm.survival.do(
-                self.problem, joined, n_survive=self.size, random_state=rng
-            )
+            parents = self.breeder.survivors(joined, rng)
         return parents
 
-    def _offspring(self, parents: Population, rng: np.random.Generator) -> Iterator[Genes]:
-        self.algorithm.random_state = rng  # its tournament breaks ties with this
-        for _ in range(MATINGS_BEFORE_RANDOM):
-            children = self.algorithm.mating.do(
-                self.problem, parents, 2, algorithm=self.algorithm, random_state=rng
-            )
-            yield from map(tuple, children.get("X").astype(int).tolist())
+
+class Surrogate(Strategy):
+    """NSGA-II breeds many offspring, and a model of the results so far ranks them."""
+
+    def __init__(self, settings: SearchSettings, space: Space) -> None:
+        super().__init__(settings, space)
+        self.breeder, self.threads = Breeder.categorical(space, self.size), ThreadpoolController()
+        self._features = lru_cache(20_000)(lambda genes: np.array(space.features(genes), float))
+
+    def proposals(
+        self, asked: Sequence[Genes], results: Sequence[Candidate], rng: Generator
+    ) -> Iterable[Genes]:
+        if len(results) < FEWEST_FITTED or not any(candidate.fit for candidate in results):
+            return ()
+        values = Objectives.calibrated(results, self.settings).matrix(results)
+        values = standardised(values, np.array([candidate.fit for candidate in results]))
+        rows = _rows_to_fit(values)
+        fitted = [results[row] for row in rows]
+        parents = self.breeder.survivors(population_of(fitted, values[rows]), rng)
+        children = set(map(self.space.canonical, self.breeder.offspring(parents, OFFSPRING, rng)))
+        unseen, pending = sorted(children.difference(asked)), asked[len(results) :]
+        if not unseen:
+            return ()
+        known = np.array([self._features(candidate.genes) for candidate in fitted])
+        unknown = np.array([self._features(genes) for genes in (*unseen, *pending)])
+        with self.threads.limit(limits=1):  # or rounding, and so a choice, would depend on cores
+            mean, deviation = predict(known, values[rows], unknown, int(rng.integers(2**32)))
+        # Trainings under way count at their predicted values, so that workers spread out.
+        count, typical = len(unseen), np.median(values[:TYPICAL_OF_FIRST], axis=0)
+        taken = np.vstack([values, mean[count:]])
+        gains = expected_improvement(mean[:count], deviation[:count], taken, typical)
+        return [unseen[row] for row in np.argsort(-gains, kind="stable")]
 
 
-STRATEGIES: dict[str, type[Nsga2 | RandomSearch]] = {"nsga2": Nsga2, "random": RandomSearch}
+def _rows_to_fit(values: np.typing.NDArray[np.float64]) -> list[int]:
+    """All or, to bound the time, the best in either objective and an even sample of the rest."""
+    if len(values) <= MOST_FITTED:
+        return list(range(len(values)))
+    rankings = np.argsort([*values.T, values.sum(1)], kind="stable")
+    sample = np.linspace(0, len(values) - 1, MOST_FITTED // 4).astype(int)
+    return sorted({*rankings[:, : MOST_FITTED // 4].ravel().tolist(), *sample.tolist()})
+
+
+STRATEGIES = {"surrogate": Surrogate, "nsga2": Nsga2, "random": Strategy}

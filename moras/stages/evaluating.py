@@ -174,11 +174,10 @@ def _attack_missing_chunks(
         f"Evaluating with {team}: {len(work) - len(missing)} of {len(work)} chunks are done"
     )
     total, left = (sum(cost(chunk) for _, chunk in part) for part in (work, missing))
-    with (
-        first.context.site.pool(team, arrays) as pool,
-        terminal.Progress("Evaluating", total, total - left) as progress,
-    ):
-        pool.on_wait = lambda: progress.show(pool.under_way(lambda key: cost(key[1])))
+    pool = first.context.site.pool(team, arrays)
+    with terminal.watching(
+        pool, "Evaluating", total, total - left, lambda k: cost(k[1])
+    ) as progress:
         for i, chunk in sorted(missing, key=lambda key: -cost(key[1])):  # the long ones first
             pool.submit((i, chunk), evaluations[i].task(chunk, f"transferred/{i}"))
         while pool.unfinished:

@@ -14,15 +14,16 @@ from moras import terminal
 from moras.config import Request
 from moras.settings import RetrainSettings
 from moras.stages.evaluating import Evaluation, check_test_images
-from moras.stages.planning import Context, Resolved, describe_training, resolve
+from moras.stages.planning import Context, Resolved, check_network, describe_training, resolve
 from moras.storage.checkpoint import read_checkpoint, unpack
 from moras.storage.files import write_bytes, write_json
 from moras.storage.folder import RUNS, RunFolder, default_name
 from moras.storage.model import WEIGHT_FILES, ModelCard, StoredModel
-from moras.tasks import Job, TrainEpoch, count_parameters, rough_bytes
+from moras.tasks import Job, TrainEpoch, rough_bytes
 from moras.workers.pool import Failure
 from moras.workers.site import Team
 from search_spaces import Architecture
+from search_spaces.sizes import count_parameters
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Retraining:
     ) -> "Retraining":
         """Without `out`, the folder is keyed by genes, since names move."""
         dataset = context.dataset
-        request = replace(request, given=request.given | {"arch": str(architecture)})
+        chosen = {"arch": str(architecture), "space": architecture.space}
+        request = replace(request, given=request.given | chosen)
         parent, named = RUNS, request
         if search:  # whose folder already fixes the data, wherever that has moved
             parent, named = (
@@ -56,8 +58,9 @@ class Retraining:
         folder = RunFolder(out or parent / default_name("model", dataset.name, named), "model")
         resolved = resolve(RetrainSettings, "retrain", request, folder, context, architecture)
         check_test_images(request.given, dataset)
-        folder.check(resolved.origin())
+        folder.check(resolved.origin(resolved.split.fingerprint()))
         job = Job.of(architecture, resolved.settings, resolved.split.train, len(dataset.classes))
+        check_network(job, resolved.split.train.pixels.shape[1:])
         return cls(context, resolved, folder, job, name)
 
     @property
@@ -73,7 +76,8 @@ class Retraining:
         return self.folder.path / "checkpoint.safetensors"
 
     def claimed(self) -> AbstractContextManager[None]:
-        return self.folder.claimed(self.resolved.origin(), self.context.site.describe())
+        origin = self.resolved.origin(self.resolved.split.fingerprint())
+        return self.folder.claimed(origin, self.context.site.describe())
 
     def team(self, side_by_side: int) -> Team:
         need = rough_bytes(self.job.blueprint, self.resolved.split.train, self.settings.batch_size)
@@ -161,11 +165,8 @@ def _train_epochs(retrainings: Sequence[Retraining]) -> dict[str, str]:
         return failures
     # Sized for all of them, so that resuming with fewer left changes no thread count.
     team, total = first.team(len(retrainings)), epochs * len(retrainings)
-    with (
-        first.context.site.pool(team, first.resolved.split.arrays()) as pool,
-        terminal.Progress("Retraining", total, total - left) as progress,
-    ):
-        pool.on_wait = lambda: progress.show(pool.under_way())
+    pool = first.context.site.pool(team, first.resolved.split.arrays())
+    with terminal.watching(pool, "Retraining", total, total - left) as progress:
         for retraining, task in tasks:
             pool.submit(retraining, task)
         while pool.unfinished:
@@ -181,5 +182,5 @@ def _train_epochs(retrainings: Sequence[Retraining]) -> dict[str, str]:
                 f"unfit: {epoch.unfit}" if epoch.unfit else terminal.accuracies(epoch.validation)
             )
             line = f"{retraining.name} epoch {epoch.number}/{epochs}  loss {epoch.loss:.3f}"
-            progress.finish(1, f"{line}; validation {scores}", pool.under_way())
+            progress.finish(1, f"{line}; validation {scores}")
     return failures

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save
 from moras.errors import RunError
 from moras.storage.files import write_bytes
 from moras.tasks import MakeTransferImages
-from moras.terminal import Progress
+from moras.terminal import watching
 from moras.workers.pool import Arrays, Failure
 from moras.workers.site import Site, Team
 
@@ -16,11 +16,8 @@ def transferred(
     path: Path, task: MakeTransferImages, arrays: Arrays, site: Site, threads: int
 ) -> Arrays:
     if not path.exists():
-        with (
-            site.pool(Team(1, threads), arrays) as pool,
-            Progress("Training the source of the transfer attack", total=1) as progress,
-        ):
-            pool.on_wait = lambda: progress.show(pool.under_way())
+        pool = site.pool(Team(1, threads), arrays)
+        with watching(pool, "Training the source of the transfer attack", total=1):
             pool.submit("source", task)
             _, images = pool.next_result()
         if isinstance(images, Failure):

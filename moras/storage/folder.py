@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from moras.config import SECTIONS, Request, Section, Values, preset_names, preset_values
+from moras.config import DEFAULT_PRESETS, SECTIONS, Request, Section, Values, preset_values
 from moras.errors import InputError
 from moras.settings import CHANGEABLE, Testing
 from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
@@ -20,6 +20,7 @@ Kind = Literal["search", "model"]
 
 RUNS = Path("runs")
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
+MOVABLE = ("data_dir", "table")  # their content is compared instead
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
 
@@ -44,7 +45,7 @@ def default_name(kind: Kind, dataset: str, request: Request) -> str:
     """A setting that only spells out a default, and that no preset changes, is not part of it."""
     section: Section = "search" if kind == "search" else "retrain"
     model = SECTIONS[section]
-    in_presets = preset_values(preset_names(), model, section)
+    in_presets = preset_values([*DEFAULT_PRESETS, *request.presets], model, section)
     given = {
         name: value
         for name, value in _binding(kind, request.given).items()
@@ -113,7 +114,7 @@ class RunFolder:
         differences = [
             f"{name.replace('_', '-')} {stored[name]}, not {value}"
             for name, value in _binding(self.kind, settings).items()
-            if name != "data_dir" and stored.get(name, value) != value  # data may move
+            if name not in MOVABLE and stored.get(name, value) != value
         ]
         if differences:
             raise InputError(

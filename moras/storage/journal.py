@@ -16,6 +16,7 @@ class Candidate:
     accuracy: dict[str, float]
     parameters: int | None
     seconds: float
+    repeat: int = 0  # how many earlier candidates have these genes
 
     @property
     def fit(self) -> bool:

@@ -130,7 +130,7 @@ class Pool(ABC):
     def has_room(self) -> bool:
         return self.unfinished < self.size
 
-    def under_way(self, weight: Callable[[Any], float] = lambda _key: 1.0) -> float:
+    def under_way(self, weight: Callable[[Any], float]) -> float:
         return sum(entry.share_done * weight(entry.key) for entry in self.running.values())
 
     def submit(self, key: Any, task: Task) -> None:
@@ -160,3 +160,21 @@ class Pool(ABC):
             slot = next(slot for slot in range(self.size) if slot not in self.running)
             self.running[slot] = self._waiting.popleft()
             self._start(slot, first.task)
+
+
+class InlinePool(Pool):
+    """Runs tasks that take no time, in this process."""
+
+    def __init__(self, deadline: float = math.inf) -> None:
+        super().__init__(1, deadline)
+
+    def _start(self, slot: int, task: Task) -> None:
+        """The work is done on waiting."""
+
+    def _wait(self, seconds: float) -> tuple[int, Any] | None:
+        if time.monotonic() > self.deadline:
+            return None
+        return 0, self.running[0].task(Worker({}, "cpu"))
+
+    def close(self) -> None:
+        """There are no workers."""

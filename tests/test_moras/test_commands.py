@@ -22,7 +22,7 @@ from moras.config import Sources, preset_names, preset_values
 from moras.data import Dataset
 from moras.names import find_finalist
 from moras.settings import RetrainSettings, SearchSettings
-from search_spaces import canonical
+from search_spaces.genome import canonical
 
 QUICK = ["--channels", 4, "--cells", 2, "--epochs", 1, "--attacks", "fgsm"]
 
@@ -58,7 +58,7 @@ def test_a_rerun_keeps_its_population_and_changes_no_result(moras):
     moras(*words, "--budget", 2)
     moras(*words, "--budget", 1)
     assert snapshot(folder) == before
-    assert "  population = 8\n" in moras(*words, "--budget", 100, "--dry-run").out
+    assert "  population = 15\n" in moras(*words, "--budget", 100, "--dry-run").out
 
 
 def test_a_search_with_no_fit_candidate_says_why(moras):

@@ -4,33 +4,45 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from pymoo.indicators.hv import HV
 
 from moras.evolution.archive import archive_of
+from moras.evolution.domain import Domain
+from moras.evolution.improvement import expected_improvement
 from moras.evolution.objectives import DEVIATION_FLOOR, Objectives
+from moras.evolution.predictor import predict, standardised
 from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES, Nsga2, default_lag
+from moras.evolution.strategies import STRATEGIES, Nsga2
 from moras.settings import SearchSettings
 from moras.storage.journal import Candidate, Journal
 from moras.workers.pool import Failure, Pool
-from search_spaces import canonical, random_genes
+from search_spaces import Space, find_space
 
+SPACE = find_space("darts")
 SETTINGS = SearchSettings(population=10, lag=8, attacks="pgd")
+
+
+def changed(**values):
+    return SETTINGS.model_copy(update=values)
 
 
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
+    monkeypatch.setattr("moras.evolution.strategies.OFFSPRING", 40)  # and little for the breeding
 
 
 def candidate(index, clean, pgd, status="ok", genes=None):
-    return Candidate(index, genes or (0,) * 32, status, {"clean": clean, "pgd": pgd}, 1, 0)
+    return Candidate(index, genes or (index,) * 32, status, {"clean": clean, "pgd": pgd}, 1, 0)
 
 
-def toy_task(index, genes):
+def toy_task(index, genes, repeat):
     """Larger operation numbers are better, and one genome in eight fails."""
     if sum(genes) % 8 == 0:
         return Failure("boom")
-    return candidate(index, np.mean(genes[0:16:2]) / 8, np.mean(genes[16::2]) / 8, genes=genes)
+    return candidate(
+        index, np.mean(genes[0:16:2]) / 8 - repeat / 100, np.mean(genes[16::2]) / 8, genes=genes
+    )
 
 
 class SimulatedPool(Pool):
@@ -54,9 +66,10 @@ class SimulatedPool(Pool):
         pass
 
 
-def search(folder, name, budget, pool, settings=SETTINGS, stop_after=None):
-    journal = Journal(folder)
-    list(islice(schedule(STRATEGIES[name](settings), journal, budget, pool, toy_task), stop_after))
+def search(folder, name, budget, pool, settings=SETTINGS, stop_after=None, domain=None, first=()):
+    journal, domain = Journal(folder), domain or Domain(SPACE)
+    strategy = STRATEGIES[name](settings.model_copy(update={"budget": budget}), domain.space)
+    list(islice(schedule(strategy, domain, journal, pool, toy_task, first), stop_after))
     return journal.in_order()
 
 
@@ -64,7 +77,7 @@ def search(folder, name, budget, pool, settings=SETTINGS, stop_after=None):
 def test_workers_restarts_and_extension_change_no_candidate(name, tmp_path):
     unbroken = search(tmp_path / "a", name, 45, SimulatedPool(1))
     assert len({c.genes for c in unbroken}) == 45
-    assert all(c.genes == canonical(c.genes) for c in unbroken)
+    assert all(c.genes == SPACE.canonical(c.genes) for c in unbroken)
     assert any(c.status == "failed: boom" for c in unbroken)
     search(tmp_path / "b", name, 13, SimulatedPool(3))
     for attempt in range(11):
@@ -74,33 +87,126 @@ def test_workers_restarts_and_extension_change_no_candidate(name, tmp_path):
 
 def test_a_resumed_search_trains_the_stored_genes_whatever_it_would_ask_now(tmp_path):
     search(tmp_path, "random", 8, SimulatedPool(8), stop_after=1)
-    asked, other = Journal(tmp_path).asked, SETTINGS.model_copy(update={"seed": 9})
+    asked, other = Journal(tmp_path).asked, changed(seed=9)
     assert [c.genes for c in search(tmp_path, "random", 8, SimulatedPool(2), other)] == asked
 
 
-@pytest.mark.parametrize("workers", [8, 32, 128])
-def test_workers_stay_busy_under_the_default_lag(workers, tmp_path):
-    pool, settings = (
-        SimulatedPool(workers),
-        SETTINGS.model_copy(update={"lag": default_lag(workers)}),
-    )
-    search(tmp_path, "random", 20 * workers, pool, settings)
+@pytest.mark.parametrize(
+    ("name", "workers"), [("surrogate", 8), ("random", 8), ("random", 32), ("random", 128)]
+)
+def test_workers_stay_busy_under_the_default_lag(name, workers, tmp_path):
+    pool, settings = SimulatedPool(workers), changed(lag=None).with_defaults(workers)
+    search(tmp_path, name, 20 * workers, pool, settings)
     assert pool.busy / (pool.now * workers) >= 0.85
 
 
-def test_nsga2_beats_random_search(tmp_path):
-    def best(name):
-        results = search(tmp_path / name, name, 200, SimulatedPool(4))
+def test_the_surrogate_beats_nsga2_which_beats_random_search(tmp_path):
+    def best(name, budget):
+        results = search(tmp_path / name, name, budget, SimulatedPool(4))
         return max(sum(c.accuracy.values()) for c in results if c.fit)
 
-    assert best("nsga2") > best("random")
+    assert best("surrogate", 100) > best("nsga2", 200) > best("random", 200)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_search_starts_as_told_and_keeps_within_a_tight_limit(name, tmp_path):
+    small, first = SPACE.smallest()[0], SPACE.smallest()[1:3]
+    domain = Domain(SPACE, fits=lambda genes: sum(genes[::2]) <= 12, small=small)
+    results = search(tmp_path, name, 25, SimulatedPool(4), domain=domain, first=first)
+    assert [c.genes for c in results[:2]] == first
+    assert len({c.genes for c in results}) == 25
+    assert 8 < max(sum(c.genes[::2]) for c in results) <= 12
+
+
+class Eighteen(Space):
+    choices = (3, 3, 2) + (1,) * 14
+
+    def network(self, genes, blueprint):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_search_ends_when_its_space_is_used_up(name, tmp_path):
+    results = search(tmp_path, name, 30, SimulatedPool(4), domain=Domain(Eighteen()))
+    assert len(results) == len({c.genes for c in results}) == 18
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_the_end_of_the_budget_repeats_the_leaders(name, tmp_path):
+    settings = changed(repeat_share=0.25)
+    results = search(tmp_path / "a", name, 32, SimulatedPool(1), settings)
+    assert [c.repeat for c in results] == [0] * 24 + [1] * 4 + [2] * 4
+    assert max(results[:24], key=lambda c: sum(c.accuracy.values())).genes in {
+        c.genes for c in results[24:]
+    }
+    for attempt in range(7):
+        resumed = search(tmp_path / "b", name, 32, SimulatedPool(5, attempt), settings, 5)
+    assert resumed == results
+    extended = search(tmp_path / "a", name, 40, SimulatedPool(2), settings)
+    assert [c.repeat > 0 for c in extended[32:]] == [False] * 6 + [True] * 2
+    assert not any(c.repeat for c in search(tmp_path / "c", name, 15, SimulatedPool(1), settings))
+
+
+def test_repeated_genomes_are_named_first_by_their_means():
+    results = [candidate(0, 0.9, 0.5), candidate(1, 0.8, 0.4), candidate(2, 0.8, 0.45)]
+    results += [candidate(3, 0.5, 0.3, genes=results[0].genes)]
+    results += [candidate(4, 0.9, 0.9, "collapsed", genes=results[2].genes)]
+    first, second = archive_of(results, SETTINGS, "M").finalists
+    assert (first.index, first.trainings, first.on_front) == (0, 2, True)
+    assert first.accuracy == pytest.approx({"clean": 0.7, "pgd": 0.4})
+    assert (second.index, second.trainings, second.on_front) == (1, None, False)
+
+
+def test_each_objective_picks_its_own_winner():
+    rows = [
+        (0.9, 0.2, 0.2, 0.1),
+        (0.5, 0.5, 0.1, 0.1),
+        (0.5, 0.45, 0.45, 0.2),
+        (0.5, 0.3, 0.3, 0.3),
+    ]
+    names = ("clean", "fgsm", "pgd", "worst")
+    results = [
+        replace(candidate(i, 0, 0), accuracy=dict(zip(names, row, strict=True)))
+        for i, row in enumerate(rows)
+    ]
+
+    def finalists(objective):
+        return archive_of(results, changed(objective=objective, attacks=names[1:3]), "M").finalists
+
+    assert [finalists(o)[0].index for o in ("clean", "fgsm", "mean", "worst")] == [0, 1, 2, 3]
+    assert sum(finalist.on_front for finalist in finalists("clean")) == 1
+    for finalist in finalists("random"):
+        errors = [1 - c.accuracy[finalist.f2_attack] for c in results]
+        z_score = (errors[finalist.index] - np.mean(errors)) / np.std(errors, ddof=1)
+        assert finalist.f2 == pytest.approx(z_score)
+    drawn = Objectives.calibrated(results, changed(objective="random", attacks=names[1:3]))
+    assert 35 < sum(drawn.drawn_attack((gene,)) == "pgd" for gene in range(100)) < 65
+
+
+def test_the_expected_improvement_matches_sampling():
+    rng = np.random.default_rng(0)
+    known, corner = rng.random((12, 2)), np.array([0.9, 0.8])
+    mean, deviation = np.array([[0.3, 0.2]]), np.array([[0.2, 0.3]])
+    volume = HV(ref_point=corner)
+    draws = rng.normal(mean, deviation, (3000, 2))
+    sampled = np.mean([volume(np.vstack([known, point])) for point in draws]) - volume(known)
+    assert expected_improvement(mean, deviation, known, corner) == pytest.approx(sampled, rel=0.08)
+
+
+def test_the_predictor_learns_and_knows_where_it_is_unsure():
+    features = np.random.default_rng(0).random((120, 5))
+    values = standardised(np.c_[features[:, 0] + features[:, 1], features[:, 2] > 0.3])
+    asked = np.vstack([features[80:], np.full((1, 5), 5.0)])
+    mean, deviation = predict(features[:80], values[:80], asked, 0)
+    assert np.corrcoef(mean[:-1, 0], values[80:, 0])[0, 1] > 0.95
+    assert deviation[-1, 0] > deviation[:-1, 0].max()
 
 
 def test_offspring_do_not_drift_towards_zero():
     rng = np.random.default_rng(0)
-    parents = [candidate(i, 0.5, 0.5, genes=random_genes(rng)) for i in range(30)]
-    strategy = Nsga2(SETTINGS.model_copy(update={"population": 30}))
-    children = np.array([g for i in range(4) for g in islice(strategy.proposals(i, parents), 150)])
+    parents = [candidate(i, 0.5, 0.5, genes=SPACE.random(rng)) for i in range(30)]
+    strategy = Nsga2(changed(population=30), SPACE)
+    children = np.array([g for _ in range(3) for g in strategy.proposals([], parents, rng)])
     assert children.mean() == pytest.approx(np.mean([p.genes for p in parents]), abs=0.06)
 
 
@@ -108,27 +214,27 @@ def test_unfit_candidates_are_the_first_to_go():
     rng = np.random.default_rng(0)
     results = [
         candidate(
-            i, *((0.99, 0.99, "collapsed") if i % 2 else (i / 50, 0.1)), genes=random_genes(rng)
+            i, *((0.99, 0.99, "collapsed") if i % 2 else (i / 50, 0.1)), genes=SPACE.random(rng)
         )
         for i in range(20)
     ]
-    survivors = {tuple(genes) for genes in Nsga2(SETTINGS).survivors(results).get("X")}
+    survivors = {tuple(genes) for genes in Nsga2(SETTINGS, SPACE).survivors(results).get("X")}
     assert survivors == {c.genes for c in results if c.fit}
 
 
 def test_statistics_come_from_the_fit_ones_among_the_first_eight():
     first = [candidate(0, 0.9, 0.2), candidate(1, 0.9, 0.9, "collapsed"), candidate(7, 0.9, 0.4)]
-    objectives = Objectives.calibrated([*first, candidate(8, 0.9, 0.8)], ["pgd"])
-    assert objectives.of({"clean": 0.75, "pgd": 0.5}) == pytest.approx((0.25, -(2**0.5)))
+    objectives = Objectives.calibrated([*first, candidate(8, 0.9, 0.8)], SETTINGS)
+    assert objectives.of(candidate(9, 0.75, 0.5)) == pytest.approx((0.25, -(2**0.5)))
     late = [first[0], replace(first[2], index=11), candidate(12, 0.9, 0.8)]
-    assert Objectives.calibrated(late, ["pgd"]) == objectives
-    assert Objectives.calibrated(first[:1], ["pgd"]).deviation == {"pgd": DEVIATION_FLOOR}
+    assert Objectives.calibrated(late, SETTINGS) == objectives
+    assert Objectives.calibrated(first[:1], SETTINGS).deviation == {"pgd": DEVIATION_FLOOR}
 
 
 def test_finalists_are_the_front_by_f2_filled_up_to_four():
     scores = [(0.9, 0.3), (0.5, 0.4), (0.8, 0.2), (0.4, 0.35), (0.3, 0.1)]
     results = [candidate(i, *pair) for i, pair in enumerate(scores)]
-    archive = archive_of([*results, candidate(5, 1, 1, "collapsed")], ["pgd"], "MORNet-V1")
+    archive = archive_of([*results, candidate(5, 1, 1, "collapsed")], SETTINGS, "MORNet-V1")
     assert [(f.name, f.index, f.on_front, f.recommended) for f in archive.finalists] == [
         ("MORNet-V1-1", 1, True, False),
         ("MORNet-V1-2", 0, True, True),
@@ -141,4 +247,4 @@ def test_finalists_are_the_front_by_f2_filled_up_to_four():
 
 def test_a_long_front_is_kept_whole():
     results = [candidate(i, i / 10, 1 - i / 10) for i in range(7)]
-    assert len(archive_of(results, ["pgd"], "MORNet-V1").finalists) == 7
+    assert len(archive_of(results, SETTINGS, "MORNet-V1").finalists) == 7

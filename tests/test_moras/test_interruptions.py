@@ -67,7 +67,7 @@ def test_a_signal_leaves_the_front_so_far_and_the_command_to_continue(number, re
     assert shlex.split(out.splitlines()[-1])[4:] == words
     assert read("runs/s/finalists.json")
     assert alive(family) == []
-    assert "no finished digits search" in refused("retrain", "--arch", "MORNet-digits-1")
+    assert "no finished search" in refused("retrain", "--arch", "MORNet-digits-1")
 
 
 def test_a_killed_retraining_ends_with_the_same_weights_and_figures(moras, finished_model):

@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, candidates, read
 
 from moras import load
+from moras.config import preset_names
 from moras.data import Dataset
 from moras.storage.files import FORMAT
 
@@ -52,6 +53,6 @@ def test_the_wheel_carries_the_presets_and_the_finalists(tmp_path):
         wheel.extractall("site")
     script = "from moras.config import *; print(CONFIGS, preset_names())"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd="site", text=True)
-    assert printed == f"{tmp_path}/site/moras/presets ['cpu', 'demo', 'gpu']\n"
+    assert printed == f"{tmp_path}/site/moras/presets {preset_names()}\n"
     assert Path("site/moras/presets/finalists/cifar10/finalists.json").exists()
     assert not Path("site/cli.py").exists()

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search_spaces import canonical, find_architecture, validate
-from search_spaces.genome import CHOICES, decode, loose_ends
+from search_spaces import find_architecture, find_space
+from search_spaces.genome import CHOICES, canonical, decode, loose_ends
 
+validate = find_space("darts").validate
 genomes = st.tuples(*(st.integers(0, choices - 1) for choices in CHOICES))
 DARTS = find_architecture("DARTS").genes
 

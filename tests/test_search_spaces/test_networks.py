@@ -5,11 +5,11 @@ from torch.nn import functional as F
 
 from benchmarks import textbook
 from fpbetter import SkippableBlock
-from moras.tasks import count_parameters
-from search_spaces import Architecture, Blueprint, build, find_architecture, random_genes
+from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
 from search_spaces.catalog import PUBLISHED_CELLS, REFERENCE_NETWORKS
 from search_spaces.genome import OPERATIONS
 from search_spaces.kernels import AveragePool, DilatedDepthwiseConv
+from search_spaces.sizes import count_parameters
 
 SIZES = [(28, 28), (30, 30), (33, 33), (20, 36), (3, 1)]
 
@@ -25,7 +25,7 @@ def test_published_parameter_counts():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_plain_skeleton_computes_what_the_yardstick_does(seed):
-    genes = list(random_genes(np.random.default_rng(seed)))
+    genes = list(find_space("darts").random(np.random.default_rng(seed)))
     genes[1], genes[3], genes[17], genes[19] = 0, 1, 0, 1  # the yardstick keeps unread inputs
     blueprint = Blueprint(Architecture(tuple(genes)), 10, 4, 5, "plain", 1, (0,) * 3, (1,) * 3)
     ours, theirs = build(blueprint).double(), textbook.CellNet(genes, 4, 5, 10).double()

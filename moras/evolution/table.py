@@ -1,0 +1,84 @@
+"""A table of measured accuracies, which stands in for training."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+from moras.errors import InputError
+from moras.evolution.domain import MOST_LISTED_GENOMES, is_listable
+from moras.storage.files import short_hash
+from search_spaces import Genes, Space
+
+MOST_BYTES = 200_000_000
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]  # besides genes and clean
+    rows: dict[Genes, dict[str, float]]  # by canonical genes
+
+    @classmethod
+    def read(cls, path: Path, space: Space) -> "Table":
+        if not is_listable(space):
+            raise InputError(
+                f"--table needs a space of at most {MOST_LISTED_GENOMES:,} genomes, such as nb201"
+            )
+        (_, header), *lines = _read_lines(path) or [(0, [])]
+        names = [name.lower() for name in header]
+        if not {"genes", "clean"} < set(names) - {""}:
+            raise InputError(
+                f"{path} needs the comma-separated columns genes, clean and at least one attack; "
+                f"its first line is {','.join(header)[:80]!r}"
+            )
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise InputError(f"{path} has two columns named {repeated[0]}")
+        found: dict[Genes, dict[str, float]] = {}
+        for number, cells in lines:
+            try:
+                genes, accuracy = _row(names, cells, space)
+                if found.setdefault(genes, accuracy) != accuracy:
+                    raise ValueError("an earlier line has these genes, with other accuracies")
+            except ValueError as error:
+                raise InputError(f"line {number} of {path}: {error}") from None
+        if not found:
+            raise InputError(f"{path} has no rows")
+        # Where equivalent genomes were measured apart, the canonical one's own row counts.
+        rows = {space.canonical(genes): found[genes] for genes in sorted(found, reverse=True)}
+        rows = {genes: found.get(genes, accuracy) for genes, accuracy in rows.items()}
+        return cls(tuple(name for name in names if name not in ("", "genes", "clean")), rows)
+
+    def fingerprint(self) -> str:
+        return short_hash(sorted(self.rows.items()))
+
+
+def _read_lines(path: Path) -> list[tuple[int, list[str]]]:
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError(f"the table {path} is over {MOST_BYTES // 10**6} MB")
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = ([cell.strip() for cell in row] for row in csv.reader(file))
+            return [(number, cells) for number, cells in enumerate(rows, 1) if any(cells)]
+    except OSError as error:
+        raise InputError(f"cannot read the table {path}: {error.strerror}") from None
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} is not CSV in UTF-8; save it as that ({error})") from None
+
+
+def _row(names: list[str], cells: list[str], space: Space) -> tuple[Genes, dict[str, float]]:
+    if any(cells[len(names) :]):
+        raise ValueError(f"it has {len(cells)} cells for {len(names)} columns")
+    values = dict(zip(names, cells + [""] * len(names), strict=False))
+    values.pop("", None)
+    text = values.pop("genes")
+    # A spreadsheet takes the genes for a number, and drops their leading zeros.
+    genes = space.parse(text.zfill(len(space.choices)) if text.isdecimal() else text)
+    return genes, {name: _accuracy(name, cell) for name, cell in values.items()}
+
+
+def _accuracy(name: str, cell: str) -> float:
+    try:
+        if 0 <= float(cell) <= 1:
+            return float(cell)
+    except ValueError:
+        pass
+    raise ValueError(f"{name} is {cell!r}, not an accuracy in 0..1 such as 0.85")

@@ -1,0 +1,59 @@
+"""Limits on a candidate's size, checked before it is trained."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from moras.errors import InputError
+from moras.evolution.domain import Domain
+from moras.settings import SearchSettings
+from search_spaces import Architecture, Blueprint, Genes, build, find_space
+from search_spaces.sizes import count_flops, count_parameters
+
+SAMPLED_FOR_A_SMALL_ONE = 20
+
+
+class Limits:
+    def __init__(
+        self, settings: SearchSettings, blueprint: Blueprint, image_shape: tuple[int, ...]
+    ) -> None:
+        self.space, self.blueprint, self.image_shape = settings.space, blueprint, image_shape
+        given = {"parameters": settings.max_parameters, "flops": settings.max_flops}
+        self.most = {name: limit for name, limit in given.items() if limit}
+        self.sizes = lru_cache(100_000)(self._sizes)
+
+    def _sizes(self, genes: Genes) -> dict[str, int]:
+        with torch.random.fork_rng(devices=[]):
+            model = build(
+                replace(self.blueprint, architecture=Architecture(genes, space=self.space))
+            )
+        flops = {"flops": count_flops(model, self.image_shape)} if "flops" in self.most else {}
+        return {"parameters": count_parameters(model), **flops}
+
+    def excess(self, genes: Genes) -> str | None:
+        for name, limit in self.most.items():
+            if (size := self.sizes(genes)[name]) > limit:
+                return f"has {size:,} {name} at these sizes, over --max-{name} {limit:,}"
+        return None
+
+    def domain(self, rows: Collection[Genes] | None) -> Domain:
+        """Refuses limits that no network meets."""
+        space, rng = find_space(self.space), np.random.default_rng(0)
+        if not self.most:
+            return Domain(space, rows)
+        # A user's space may not know its smallest network.
+        sample = (space.random(rng) for _ in range(SAMPLED_FOR_A_SMALL_ONE))
+        genomes = [space.canonical(genes) for genes in (*space.smallest(), *sample)]
+        small = next((genes for genes in genomes if not self.excess(genes)), None)
+        if small is None:
+            least = min(
+                genomes, key=lambda g: max(self.sizes(g)[n] / m for n, m in self.most.items())
+            )
+            raise InputError(
+                f"the smallest network {self.excess(least)}; "
+                "raise the limit, or lower --channels or --cells"
+            )
+        return Domain(space, rows, lambda genes: not self.excess(genes), small)
