@@ -18,8 +18,9 @@ from yardstick import run_textbook
 
 from moras.config import preset_values
 from moras.data import Labelled
+from moras.jobs import Job
 from moras.settings import SearchSettings
-from moras.tasks import Job, TrainCandidate
+from moras.tasks import TrainCandidate
 from moras.workers.pool import Failure, Worker, perform
 from search_spaces import Architecture, find_space
 
@@ -44,7 +45,9 @@ def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict
     train, val = yardstick_images(args.data, args.train, args.val)
     job = Job.of(Architecture(genes), settings, train, int(train.labels.max()) + 1)
     worker = Worker(train.arrays("train") | val.arrays("val"), args.device)
-    candidate = perform(TrainCandidate(0, job, ("pgd",)), worker, torch.get_num_threads())
+    candidate = perform(
+        TrainCandidate(0, job, ("pgd",), worst=False), worker, torch.get_num_threads()
+    )
     if isinstance(candidate, Failure):
         sys.exit(candidate.reason)
     return candidate.accuracy

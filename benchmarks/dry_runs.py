@@ -36,7 +36,9 @@ def main() -> None:
             subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
             real[name] = time.perf_counter() - start
         error = estimate / real[name] - 1
-        print(f"{name}: dry run {estimate:.0f} s, real {real[name]:.0f} s, {error:+.0%}", flush=True)
+        print(
+            f"{name}: dry run {estimate:.0f} s, real {real[name]:.0f} s, {error:+.0%}", flush=True
+        )
     if {"one worker", "two workers"} <= real.keys():
         print(f"two workers are {real['one worker'] / real['two workers']:.2f} times as fast")
 

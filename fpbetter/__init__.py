@@ -6,7 +6,7 @@ A model takes N x C x H x W floats in [0, 1] and returns logits. The threat mode
 from fpbetter.attacks import Attack, NonFiniteError, named_attack, perturb
 from fpbetter.blocks import SkippableBlock
 from fpbetter.fitness import Scores, validate
-from fpbetter.images import Images
+from fpbetter.images import Images, Stream
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import tune_process
 from fpbetter.scoring import outcomes, transfer_images
@@ -20,6 +20,7 @@ __all__ = [
     "Recipe",
     "Scores",
     "SkippableBlock",
+    "Stream",
     "Trainer",
     "UnfitError",
     "named_attack",

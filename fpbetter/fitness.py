@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fpbetter.attacks import NonFiniteError, pgd_steps
-from fpbetter.images import Images
+from fpbetter.images import AnyImages
 from fpbetter.scoring import outcomes, predictions
 
 ONE_CLASS_SHARE = 0.98
@@ -34,7 +34,7 @@ def class_fair_accuracy(right: Tensor, labels: Tensor) -> float:
 
 def validate(
     model: nn.Module,
-    images: Images,
+    images: AnyImages,
     attacks: Sequence[str],
     epsilon: float,
     *,
@@ -65,7 +65,7 @@ def validate(
     return Scores({name: accuracy[name] for name in ("clean", *attacks)}, unfit)
 
 
-def _predicts_one_class(model: nn.Module, images: Images, right: Tensor) -> bool:
+def _predicts_one_class(model: nn.Module, images: AnyImages, right: Tensor) -> bool:
     # Right answers in several classes usually settle it, without another pass.
     hits = images.labels.cpu()[right].bincount(minlength=1)
     if hits.sum() - hits.max() >= (1 - ONE_CLASS_SHARE) * len(images):

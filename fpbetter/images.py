@@ -1,7 +1,7 @@
-"""Labelled images held as one uint8 tensor, and augmented a batch at a time."""
+"""Labelled images held as one uint8 tensor or read as needed, and augmented a batch at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -48,18 +48,51 @@ class Images:
         return self.pixels / 255 if self.pixels.dtype == torch.uint8 else self.pixels.float()
 
 
+@dataclass(frozen=True)
+class Stream:
+    """Images that are read a batch at a time: `read` turns some `rows` into their pixels."""
+
+    read: Callable[[Tensor], Tensor]
+    rows: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Stream":
+        return Stream(self.read, self.rows[rows], self.labels[rows])
+
+    def to(self, device: torch.device | str) -> Images:
+        return Images(self.read(self.rows), self.labels).to(device)
+
+    def check_range(self) -> None:
+        self[:64].to("cpu").check_range()
+
+
+AnyImages = Images | Stream
+
+
+def held_on(images: AnyImages, device: torch.device) -> AnyImages:
+    return images if isinstance(images, Stream) else images.to(device)
+
+
 def batch_count(images: int, batch_size: int) -> int:
     # BatchNorm cannot train on a single image.
     return max(1, min(math.ceil(images / batch_size), images // 2))
 
 
 def training_batches(
-    images: Images, batch_size: int, *, crop: bool, flip: bool
+    images: AnyImages,
+    batch_size: int,
+    *,
+    crop: bool,
+    flip: bool,
+    device: torch.device | str = "cpu",
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """One shuffled epoch. Batches are even, since a small last one would skew BatchNorm."""
     order = torch.randperm(len(images), device=images.labels.device)
     for rows in order.tensor_split(batch_count(len(images), batch_size)):
-        batch = images[rows]
+        batch = images[rows].to(device)
         yield augment(batch.floats(), crop=crop, flip=flip), batch.labels
 
 

@@ -9,6 +9,9 @@ from fpbetter.attacks import check_epsilon
 
 # The authors' code leaves 0.5 on the true class of ten.
 AUTHORS_LABEL_SMOOTHING = 0.556
+EXTRAS = ("averaging", "ramp", "noise", "logit_penalty")
+PLAIN_EXTRAS, PLUS_EXTRAS = (0.0, 0.0, 1.0, 0.0), (0.9995, 0.0, 2.0, 0.0)
+RATE_DROPS = {"steps": (100 / 110, 105 / 110), "thirds": (1 / 3, 2 / 3)}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Recipe:
     epochs: int = 110
     batch_size: int = 128
     learning_rate: float = 0.1
-    schedule: Literal["steps", "triangular"] = "steps"
+    schedule: Literal["steps", "thirds", "triangular"] = "steps"
     momentum: float = 0.9
     weight_decay: float = 5e-4
     crop: bool = True
@@ -32,16 +35,29 @@ class Recipe:
     mu: float = 0.04
     sampled_share: float = 1.0
     seed: int = 0
+    spatial: bool = True
+    step_size: float | None = None
+    replays: int = 8
+    # These default to what the method does.
+    averaging: float | None = None
+    ramp: float | None = None
+    noise: float | None = None
+    logit_penalty: float | None = None
 
     def __post_init__(self) -> None:
         check_epsilon(self.epsilon)
+        defaults = PLUS_EXTRAS if self.method == "fp-better+" else PLAIN_EXTRAS
+        for name, default in zip(EXTRAS, defaults, strict=True):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default)
         for name, hint in get_type_hints(type(self)).items():
             if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
                 raise ValueError(f"{name} is one of {get_args(hint)}, not {getattr(self, name)!r}")
-        if self.epochs < 1 or self.batch_size < 2:
-            raise ValueError("epochs must be at least 1, and batch_size at least 2")
-        if not all(0 <= share <= 1 for share in (self.p_min, self.mu, self.sampled_share)):
-            raise ValueError("p_min, mu and sampled_share must lie in 0..1")
+        if self.epochs < 1 or self.replays < 1 or self.batch_size < 2:
+            raise ValueError("epochs and replays must be at least 1, and batch_size at least 2")
+        for name in ("p_min", "mu", "sampled_share", "averaging", "ramp"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} must lie in 0..1")
 
     @property
     def smoothing(self) -> float:
@@ -52,7 +68,7 @@ class Recipe:
 
     @property
     def samples_subnetworks(self) -> bool:
-        return self.method == "fp-better"
+        return self.method in ("fp-better", "fp-better+")
 
     @property
     def claims_robustness(self) -> bool:
@@ -63,9 +79,12 @@ class Recipe:
     def validation_attacks(self) -> tuple[str, ...]:
         return ("fgsm", "pgd-10") if self.claims_robustness else ()
 
+    def epsilon_at(self, progress: float) -> float:
+        return self.epsilon * min(1, progress / self.ramp) if self.ramp else self.epsilon
+
     def rate_at(self, progress: float) -> float:
         """The learning rate when `progress`, from 0 to 1, of the training is done."""
         if self.schedule == "triangular":
             return float(np.interp(progress, (0, 0.4, 1), (0, self.learning_rate, 0)))
-        drops = (progress >= 100 / 110) + (progress >= 105 / 110)
+        drops = sum(progress >= share for share in RATE_DROPS[self.schedule])
         return self.learning_rate * 0.1**drops

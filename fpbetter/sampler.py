@@ -20,6 +20,8 @@ class Sampler:
 
     def keep_probabilities(self) -> torch.Tensor:
         count = len(self.blocks)
+        if not self.recipe.spatial:
+            return torch.full((count,), float(self.p_min))
         if self.recipe.variant == "paper":
             return 1 - torch.arange(1, count + 1) / count * (1 - self.p_min)
         return torch.linspace(1, self.p_min, count)

@@ -15,7 +15,7 @@ from fpbetter.attacks import (
     require_finite,
 )
 from fpbetter.autoattack import autoattack
-from fpbetter.images import Images
+from fpbetter.images import AnyImages, Images
 from fpbetter.runtime import derive_seed, device_of, evaluating
 
 ATTACK_NAMES = (*ATTACKS, "transfer", "autoattack")
@@ -39,7 +39,7 @@ def scoring_batch_size(model: nn.Module) -> int:
     return 256 if device_of(model).type == "cuda" else 128
 
 
-def predictions(model: nn.Module, images: Images) -> Tensor:
+def predictions(model: nn.Module, images: AnyImages) -> Tensor:
     size, device = scoring_batch_size(model), device_of(model)
     with evaluating(model, seed=0):
         batches = (images[i : i + size].to(device) for i in range(0, len(images), size))
@@ -49,7 +49,7 @@ def predictions(model: nn.Module, images: Images) -> Tensor:
 @torch.inference_mode(False)
 def outcomes(
     model: nn.Module,
-    images: Images,
+    images: AnyImages,
     attacks: Sequence[str],
     epsilon: float,
     *,
@@ -82,9 +82,9 @@ def outcomes(
     return results
 
 
-def _withstands(model: nn.Module, images: Images, name: str, epsilon: float) -> Tensor:
-    images = images.to(device_of(model))
-    x, labels = images.floats(), images.labels
+def _withstands(model: nn.Module, images: AnyImages, name: str, epsilon: float) -> Tensor:
+    batch = images.to(device_of(model))
+    x, labels = batch.floats(), batch.labels
     if name == "autoattack":
         adversarial = autoattack(model, x, labels, epsilon)
     else:
@@ -92,7 +92,7 @@ def _withstands(model: nn.Module, images: Images, name: str, epsilon: float) -> 
     return is_right(model(adversarial), labels).cpu()
 
 
-def transfer_images(source: nn.Module, images: Images, epsilon: float) -> Tensor:
+def transfer_images(source: nn.Module, images: AnyImages, epsilon: float) -> Tensor:
     """FGSM images of `source`, to be scored on other models."""
     images.check_range()
     size, made = scoring_batch_size(source), []

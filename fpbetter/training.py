@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from fpbetter.averaging import Average
 from fpbetter.fitness import Scores, validate
-from fpbetter.images import Images, batch_count, training_batches
-from fpbetter.methods import Step, named_method
+from fpbetter.images import AnyImages, batch_count, held_on, training_batches
+from fpbetter.methods import named_method
+from fpbetter.methods.step import Step
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
 from fpbetter.sampler import Sampler
@@ -41,27 +42,38 @@ class Trainer:
     """Trains `model` in place, on the device that it is on."""
 
     def __init__(
-        self, model: nn.Module, images: Images, recipe: Recipe, validation: Images | None = None
+        self,
+        model: nn.Module,
+        images: AnyImages,
+        recipe: Recipe,
+        validation: AnyImages | None = None,
     ) -> None:
         for part in (images, validation):
             if part is not None:
                 part.check_range()
-        self.model, self.recipe = model, recipe
-        self.device = device_of(model)
-        self.images = images.to(self.device)
-        self.validation = None if validation is None else validation.to(self.device)
+        self.model, self.recipe, self.device = model, recipe, device_of(model)
         self.method = named_method(recipe.method)
+        watched = max(1, min(recipe.batch_size, len(images) // 8)) if self.method.holds_out else 0
+        self.held_out, self.images = images[:watched], held_on(images[watched:], self.device)
+        self.validation = None if validation is None else held_on(validation, self.device)
         self.sampler = Sampler(model, recipe)
         if recipe.samples_subnetworks and not self.sampler.blocks:
-            raise ValueError("fp-better needs a model with at least one SkippableBlock")
+            raise ValueError(f"{recipe.method} needs a model with at least one SkippableBlock")
         self.optimizer = torch.optim.SGD(
             model.parameters(),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
             foreach=True,
         )
+        self.average = Average(model, recipe.averaging) if recipe.averaging else None
+        self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
         self.best_weights: dict[str, Tensor] = {}
+
+    @property
+    def result(self) -> nn.Module:
+        """The network that is scored and kept: the model, or the average of its weights."""
+        return self.average.model if self.average else self.model
 
     @property
     def finished(self) -> bool:
@@ -80,36 +92,38 @@ class Trainer:
             loss, accuracy = self._train_once_through(on_step)
         seconds = time.perf_counter() - start
         scores = self._validate() if math.isfinite(loss) else Scores({}, "non-finite loss")
-        p_min = self.sampler.p_min
-        epoch = Epoch(number, loss, accuracy, p_min, seconds, scores.accuracy, scores.unfit)
+        early = number / self.recipe.epochs <= self.method.final_from
+        unfit = scores.unfit or ("not yet in its final form" if early else None)
+        epoch = Epoch(number, loss, accuracy, self.sampler.p_min, seconds, scores.accuracy, unfit)
         if self.history and self.recipe.samples_subnetworks:
             last = self.history[-1]
             self.sampler.adapt(loss_fell=loss < last.loss, accuracy_rose=accuracy > last.accuracy)
         self.history.append(epoch)
         if epoch is best_epoch(self.history):
-            self.best_weights = _copied(self.model.state_dict())
+            self.best_weights = _copied(self.result.state_dict())
         return epoch
 
     def _train_once_through(self, on_step: OnStep | None) -> tuple[float, float]:
         recipe = self.recipe
         steps = batch_count(len(self.images), recipe.batch_size)
         batches = training_batches(
-            self.images, recipe.batch_size, crop=recipe.crop, flip=recipe.flip
+            self.images, recipe.batch_size, crop=recipe.crop, flip=recipe.flip, device=self.device
         )
         totals = torch.zeros(2, device=self.device)  # read once, so that no step waits for it
+        parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
         self.model.train()
+        self.optimizer.zero_grad()
         for index, (x, labels) in enumerate(batches, len(self.history) * steps):
             progress = (index + 0.5) / (steps * recipe.epochs)
             self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-            self.optimizer.zero_grad()
-            logits = self.method(Step(self.model, recipe, self.sampler, x, labels, progress))
-            loss = F.cross_entropy(logits, labels, label_smoothing=recipe.smoothing)
-            loss.backward()
-            self.optimizer.step()
-            totals += torch.stack([loss.detach() * len(x), (logits.argmax(1) == labels).sum()])
+            step = Step(*parts, x, labels, index, progress)
+            logits = self.method.train(step).detach()
+            if self.average:
+                self.average.update(index + 1)
+            loss, hits = step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()
+            totals += torch.stack([loss, hits])
             if on_step:
                 on_step((index + 1) / (steps * recipe.epochs))
-        self.optimizer.zero_grad()
         mean_loss, accuracy = (totals / len(self.images)).tolist()
         return mean_loss, accuracy
 
@@ -117,7 +131,7 @@ class Trainer:
         if self.validation is None:
             return Scores({})
         return validate(
-            self.model,
+            self.result,
             self.validation,
             self.recipe.validation_attacks,
             self.recipe.epsilon,
@@ -132,17 +146,29 @@ class Trainer:
             for name, weight in self.model.named_parameters()
             if (buffer := self.optimizer.state[weight].get("momentum_buffer")) is not None
         }
-        groups = {"last": self.model.state_dict(), "best": self.best_weights, "momentum": momentum}
+        groups = {
+            "last": self.result.state_dict(),
+            "best": self.best_weights,
+            "live": self.model.state_dict() if self.average else {},
+            "momentum": momentum,
+            "memory": {k: v for k, v in self.memory.items() if isinstance(v, Tensor)},
+        }
         tensors = {
             f"{group}/{name}": tensor
             for group, members in groups.items()
             for name, tensor in members.items()
         }
         history = [asdict(epoch) for epoch in self.history]
-        return _copied(tensors), {"history": history, "p_min": self.sampler.p_min}
+        numbers = {k: v for k, v in self.memory.items() if not isinstance(v, Tensor)}
+        return _copied(tensors), {"history": history, "p_min": self.sampler.p_min, **numbers}
 
     def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
-        self.model.load_state_dict(tensor_group(tensors, "last"))
+        self.result.load_state_dict(tensor_group(tensors, "last"))
+        if self.average:
+            self.model.load_state_dict(tensor_group(tensors, "live"))
+        self.memory = {k: v for k, v in values.items() if k not in ("history", "p_min")}
+        for name, stored in tensor_group(tensors, "memory").items():
+            self.memory[name] = stored.to(self.device, copy=True)
         self.best_weights = tensor_group(tensors, "best")
         weights = dict(self.model.named_parameters())
         for name, stored in tensor_group(tensors, "momentum").items():
@@ -162,7 +188,7 @@ def best_epoch(history: list[Epoch]) -> Epoch | None:
 
 
 def tensor_group(tensors: dict[str, Tensor], group: str) -> dict[str, Tensor]:
-    """The `last` weights, the `best` weights or the `momentum` of a `Trainer.state`."""
+    """One part of a `Trainer.state`, such as the `last` or the `best` weights."""
     prefix = f"{group}/"
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
@@ -176,9 +202,9 @@ def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def train(
     model: nn.Module,
-    images: Images,
+    images: AnyImages,
     recipe: Recipe,
-    validation: Images | None = None,
+    validation: AnyImages | None = None,
     on_step: OnStep | None = None,
 ) -> list[Epoch]:
     """Leaves `model` in eval mode at its best epoch on `validation`, or else at its last."""

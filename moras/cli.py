@@ -13,7 +13,16 @@ from pydantic import ValidationError
 from moras import terminal
 from moras.config import Sources, describe
 from moras.errors import InputError, RunError, Stopped
-from moras.settings import EvaluateSettings, RetrainSettings, RunSettings, SearchSettings, Settings
+from moras.settings import (
+    CalibrateSettings,
+    CompareSettings,
+    EvaluateSettings,
+    RetrainSettings,
+    RunSettings,
+    SearchSettings,
+    Settings,
+    TuneSettings,
+)
 
 app = App(
     name="moras",
@@ -30,6 +39,9 @@ Configs = Annotated[
     Parameter(help="A preset (such as cpu or gpu), a TOML file or a settings.json. Repeatable."),
 ]
 Out = Annotated[Path | None, Parameter(help="The folder for the results.")]
+From = Annotated[
+    Path | None, Parameter(name="--from", help="The search whose finalist --arch names.")
+]
 DryRun = Annotated[
     bool, Parameter(negative=(), help="Print the settings and the cost, and store nothing.")
 ]
@@ -59,9 +71,7 @@ def retrain(
     *,
     config: Configs = None,
     out: Out = None,
-    search_folder: Annotated[
-        Path | None, Parameter(name="--from", help="The search whose finalist --arch names.")
-    ] = None,
+    search_folder: From = None,
     dry_run: DryRun = False,
     flags: Annotated[RetrainSettings | None, FLAT] = None,
 ) -> None:
@@ -105,6 +115,52 @@ def run(
     from moras.commands import run_command
 
     run_command(sources, out, dry_run=dry_run)
+
+
+@app.command(sort_key=4)
+def tune(
+    *,
+    config: Configs = None,
+    out: Out = None,
+    search_folder: From = None,
+    dry_run: DryRun = False,
+    flags: Annotated[TuneSettings | None, FLAT] = None,
+) -> None:
+    """Tune FP-Better's mu for one architecture, on validation images."""
+    sources = _sources(config, flags)
+    from moras.studies import tune_command
+
+    tune_command(sources, out, search_folder, dry_run=dry_run)
+
+
+@app.command(sort_key=5)
+def compare(
+    *,
+    config: Configs = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+    flags: Annotated[CompareSettings | None, FLAT] = None,
+) -> None:
+    """Train and evaluate a grid of architectures, methods, seeds and other settings."""
+    sources = _sources(config, flags)
+    from moras.studies import compare_command
+
+    compare_command(sources, out, dry_run=dry_run)
+
+
+@app.command(sort_key=6)
+def calibrate(
+    *,
+    config: Configs = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+    flags: Annotated[CalibrateSettings | None, FLAT] = None,
+) -> None:
+    """Train the reference networks like candidates, for the means and deviations in f2."""
+    sources = _sources(config, flags)
+    from moras.commands import calibrate_command
+
+    calibrate_command(sources, out, dry_run=dry_run)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -10,14 +10,19 @@ from typing import Any, Literal, TypeVar
 from pydantic import ValidationError
 
 from moras.errors import InputError, did_you_mean
-from moras.settings import RetrainSettings, SearchSettings, Settings
+from moras.settings import CompareSettings, RetrainSettings, SearchSettings, Settings, TuneSettings
 
 Values = dict[str, Any]
-Section = Literal["search", "retrain"]
+Section = Literal["search", "retrain", "tune", "compare"]
 S = TypeVar("S", bound=Settings)
 
-SECTIONS: dict[str, type[Settings]] = {"search": SearchSettings, "retrain": RetrainSettings}
-DEFAULT_PRESETS = ("demo", "cpu", "gpu", "table")
+SECTIONS: dict[str, type[Settings]] = {
+    "search": SearchSettings,
+    "retrain": RetrainSettings,
+    "tune": TuneSettings,
+    "compare": CompareSettings,
+}
+DEFAULT_PRESETS = ("demo", "cpu", "gpu", "table", "tiny-imagenet", "imagenet")
 # A wheel carries configs/ inside the package; a checkout has it beside the package.
 _IN_WHEEL = Path(__file__).parent / "presets"
 CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "configs"
@@ -43,32 +48,50 @@ class Sources:
 
     @classmethod
     def read(cls, configs: Sequence[str], flags: Values) -> "Sources":
-        named = tuple(name for name in configs if name in preset_names())
-        files = (_read_file(Path(name)) for name in configs if name not in named)
-        return cls(named, (*files, flags))
+        named: list[str] = []
+        files = []
+        for name in configs:
+            files += [] if name in preset_names() else [_read_file(Path(name))]
+            named += [name] if name in preset_names() else files[-1].get("presets", [])
+        return cls(tuple(dict.fromkeys(named)), (*files, flags))
 
     def request(
-        self, kind: type[Settings], section: Section, shared: Sequence[str] | None = None
+        self, kind: type[Settings], section: Section, shared: Collection[str] | None = None
     ) -> Request:
         """`shared` limits which settings outside the section's own table apply."""
         given: Values = {}
         for layer in self.layers:
             given |= _select(layer, kind, section, shared)
+        # A preset's data set counts as given: it is needed before the rest is resolved.
+        given = preset_values(self.presets, kind, section, only={"dataset"}) | given
         return Request(self.presets, checked(kind, given).model_dump(include=set(given)))
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in CONFIGS.glob("*.toml"))
+    return sorted(path.stem for path in CONFIGS.rglob("*.toml"))
 
 
-def preset_values(names: Sequence[str], kind: type[Settings], section: Section) -> Values:
-    values: Values = {}
+def preset_layers(names: Sequence[str]) -> list[Values]:
+    """Each preset, after those that it builds on."""
+    layers = []
     for name in names:
-        values |= _select(_read_file(CONFIGS / f"{name}.toml"), kind, section)
-    return values
+        layer = _read_file(next(CONFIGS.rglob(f"{name}.toml")))
+        layers += [*preset_layers(layer.get("presets", [])), layer]
+    return layers
+
+
+def preset_values(
+    names: Sequence[str], kind: type[Settings], section: Section, only: Collection[str] = ()
+) -> Values:
+    values: Values = {}
+    for layer in preset_layers(names):
+        values |= _select(layer, kind, section)
+    return {name: value for name, value in values.items() if not only or name in only}
 
 
 def default_preset(dataset: str, device: str) -> str:
+    if dataset in ("tiny-imagenet", "imagenet"):
+        return dataset
     return "demo" if dataset == "digits" else "cpu" if device == "cpu" else "gpu"
 
 
@@ -86,34 +109,53 @@ def describe(error: ValidationError) -> str:
     return f"invalid {name} {first['input']!r}: {reason}"
 
 
+def as_toml(values: Values, within: str = "") -> str:
+    """A config file of plain values and of tables of them. JSON spells those as TOML does."""
+    lines = []
+    for name, value in sorted(values.items(), key=lambda pair: isinstance(pair[1], dict)):
+        if isinstance(value, dict):
+            lines += [f"\n[{within}{name}]", as_toml(value, f"{within}{name}.")]
+        elif value is not None:
+            lines += [f"{name} = {json.dumps(value, ensure_ascii=False)}"]
+    return "\n".join([*lines, ""])
+
+
 def _select(
-    layer: Values, kind: type[Settings], section: Section, shared: Sequence[str] | None = None
+    layer: Values, kind: type[Settings], section: Section, shared: Collection[str] | None = None
 ) -> Values:
-    outer = {name: value for name, value in layer.items() if shared is None or name in shared}
-    values = outer | (layer.get(section) or {})
-    if "test_images" in values:
+    values = {name: value for name, value in layer.items() if shared is None or name in shared}
+    if isinstance(values.get("tune"), dict):  # the table, not the setting of that name
+        del values["tune"]
+    # Tunings and comparisons are made of retrainings.
+    for name in ("retrain", section) if section in ("tune", "compare") else (section,):
+        values |= layer[name] if isinstance(layer.get(name), dict) else {}
+    if "test_images" in values and section != "tune":
         values.setdefault("autoattack_images", None)
     return {name: value for name, value in values.items() if name in kind.model_fields}
 
 
 def _read_file(path: Path) -> Values:
     if not path.is_file():
-        presets = ", ".join(preset_names())
-        raise InputError(f"config file {path} does not exist, and is not a preset ({presets})")
+        advice = did_you_mean(str(path), preset_names())
+        raise InputError(f"config file {path} does not exist, and is not a preset{advice}")
     try:
         text = path.read_text(encoding="utf-8-sig")
         content = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read config file {path}: {error}") from None
-    everything = [*SearchSettings.model_fields, *RetrainSettings.model_fields, *SECTIONS]
-    values = _known(content, everything, str(path))
+    settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
+    values = known(content, [*settings, *SECTIONS, "presets", "rows", "source"], str(path))
     for section in SECTIONS.keys() & values.keys():
-        fields = list(SECTIONS[section].model_fields)
-        values[section] = _known(values[section], fields, f"[{section}] of {path}")
+        if section != "tune" or isinstance(values[section], dict):
+            fields = list(SECTIONS[section].model_fields)
+            values[section] = known(values[section], fields, f"[{section}] of {path}")
+    presets = values.get("presets", [])
+    if not isinstance(presets, list) or not all(name in preset_names() for name in presets):
+        raise InputError(f"presets in {path} must be a list of presets' names, not {presets!r}")
     return values
 
 
-def _known(table: Any, names: list[str], where: str) -> Values:
+def known(table: Any, names: Sequence[str], where: str) -> Values:
     if not isinstance(table, dict):
         raise InputError(f"{where} is not a table of settings")
     values = {name.replace("-", "_"): value for name, value in table.items()}

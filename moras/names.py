@@ -7,12 +7,14 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from moras.config import CONFIGS, Values
-from moras.errors import InputError
+from moras import terminal
+from moras.config import CONFIGS, Request, Values
+from moras.errors import InputError, as_input_error
 from moras.evolution.archive import Finalist
 from moras.settings import SearchSettings
-from moras.storage.files import read_json, read_versioned
+from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
+from search_spaces import find_architecture
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 
 PAPER_NAMES = {
@@ -60,8 +62,8 @@ class Found:
         if self.settings["skeleton"] == "plain":
             names += ["method"]  # the default method cannot train that skeleton
         if dataset in (None, self.settings["dataset"]):
-            names += ["dataset", "data_dir", "epsilon", "flip"]
-        return {name: self.settings[name] for name in names if self.settings[name] is not None}
+            names += ["dataset", "data_dir", "image_size", "epsilon", "flip"]
+        return {name: self.settings[name] for name in names if self.settings.get(name) is not None}
 
 
 def read_finalists(folder: Path) -> list[Found]:
@@ -95,6 +97,28 @@ def find_finalist(name: str, search: Path | None) -> Found:
             return found
     known = ", ".join(found.finalist.name for found in finalists)
     raise InputError(f"unknown architecture {name!r}; in {finalists[0].where} there are {known}")
+
+
+def choose_architecture(request: Request, search: Path | None) -> tuple[Architecture, str, Request]:
+    """What `arch` means, its name, and the request with whatever a finalist passes on."""
+    text = request.given.get("arch")
+    if not text:
+        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or genes")
+    if not is_finalist_name(text):
+        if search:
+            raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
+        with as_input_error():
+            architecture = find_architecture(text, request.given.get("space", DEFAULT_SPACE))
+        return architecture, architecture.name or f"genes-{short_hash(architecture.genes)}", request
+    found = find_finalist(text, search)
+    finalist = found.finalist
+    terminal.note(f"{finalist.name} is taken from {found.where}")
+    if not found.finished:
+        terminal.note("That search is unfinished, so its names may still move")
+    if not finalist.on_front:
+        terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
+    inherited = found.inherited(request.given.get("dataset"))
+    return found.architecture, finalist.name, request.over(inherited)
 
 
 def _latest_search(wanted_family: str) -> Path | None:

@@ -43,11 +43,22 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in names if name))
 
 
-def _starts(value: Any) -> tuple[str, ...]:
+def _listed(value: Any) -> tuple[str, ...]:
     """Commas part names and folders, but not the genes of one genome."""
     items = map(_architecture, value if isinstance(value, list | tuple) else [value])
     parts = ([text] if re.fullmatch(r"[\d\s,\[\]]+", text) else text.split(",") for text in items)
     return tuple(name.strip() for part in parts for name in part if name.strip())
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _tuned(value: Any) -> tuple[str, ...]:
+    names = ["mu", *(name.replace("-", "_") for name in _names(value))]
+    if set(names) - {"mu", "p_min", "step_size", "learning_rate"}:
+        raise ValueError("choose from mu, p-min, step-size and learning-rate")
+    return tuple(dict.fromkeys(names))
 
 
 def _amount(value: Any) -> int:
@@ -64,6 +75,7 @@ def _architecture(value: Any) -> str:
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Attacks = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_names)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Amount = Annotated[int, Field(ge=1), BeforeValidator(_amount)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
@@ -74,17 +86,21 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
-        is_switch = cls.model_fields[str(info.field_name)].annotation is bool
+        is_switch = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
         if isinstance(value, bool) and not is_switch:
             raise ValueError("this setting is not a switch")
         return value
 
 
 class Shared(Settings):
-    dataset: Literal["cifar10", "cifar100", "digits"] = "cifar10"
+    dataset: Literal["cifar10", "cifar100", "digits", "tiny-imagenet", "imagenet"] = "cifar10"
     """The images to learn from."""
     data_dir: Location | None = None
-    """Holds CIFAR in torchvision's format, or as train/CLASS/ and test/CLASS/. Default: ./data."""
+    """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
+    image_size: Annotated[int, Field(ge=4, le=512)] | None = None
+    """Resize the images to this height and width. Default: the data set's own, 224 for imagenet."""
+    stream: bool | None = None
+    """Read image files a batch at a time. Default: if they are large or would fill the memory."""
     epsilon: Annotated[float, BeforeValidator(_epsilon)] = 8 / 255
     """How far an attack may move each pixel, on a scale of 0..1, such as 8/255."""
     seed: Annotated[int, Field(ge=0)] = 0
@@ -99,6 +115,8 @@ class Shared(Settings):
     """Stop cleanly after this long, such as 600, 90m or 12h."""
     transfer_epochs: Count = 2
     """Epochs of the normally trained network that the transfer attack comes from."""
+    transfer_source: str = "DARTS"
+    """That network's architecture."""
 
 
 class Training(Settings):
@@ -113,7 +131,8 @@ class Training(Settings):
     stem_stride: Annotated[int, Field(ge=1, le=4)] = 1
     """2 halves the images in the first layer, for about a quarter of the cost."""
     method: str = "fp-better"
-    """fp-better, standard, fgsm-rs or pgd-K."""
+    """fp-better, fp-better+, standard, fgsm-rs, n-fgsm, pgd-K, fastadv+, fastadvw, free, yopo,
+    fgsm-ga, fgsm-ckpt, stochastic, dropout or ticket."""
     epochs: Count = 110
     """Passes over the training images."""
     batch_size: Annotated[int, Field(ge=2)] = 128
@@ -124,8 +143,8 @@ class Training(Settings):
     """How many images of the training split to set aside for every choice."""
     learning_rate: Annotated[float, Field(gt=0)] = 0.1
     """The highest learning rate."""
-    schedule: Literal["steps", "triangular"] = "steps"
-    """steps cuts the rate tenfold twice near the end; triangular rises, then falls to 0."""
+    schedule: Literal["steps", "thirds", "triangular"] = "steps"
+    """steps cuts the rate tenfold twice near the end, thirds sooner; triangular rises and falls."""
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
     """SGD's weight decay."""
     crop: bool = True
@@ -144,6 +163,20 @@ class Training(Settings):
     """How much FP-Better's temporal rule raises p_min."""
     sampled_share: Share = 1.0
     """The share of the training, from its start, in which FP-Better skips blocks."""
+    spatial: bool = True
+    """FP-Better keeps early blocks more often; otherwise all have the chance p_min."""
+    step_size: Annotated[float, Field(gt=0, le=10)] | None = None
+    """The size of the training attack's step, in epsilons. Default: the method's own."""
+    replays: Annotated[int, Field(ge=1, le=100)] = 8
+    """How often the method free replays a batch."""
+    averaging: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, or 0 for none. Default: the method's own."""
+    ramp: Share | None = None
+    """The share of the training over which epsilon rises from 0. Default: the method's own."""
+    noise: Annotated[float, Field(ge=0, le=10)] | None = None
+    """The radius of fp-better+'s random start, in epsilons."""
+    logit_penalty: Annotated[float, Field(ge=0)] | None = None
+    """The weight of fp-better+'s penalty on how far its step moves the logits."""
 
 
 class TestImages(Settings):
@@ -158,9 +191,20 @@ class Testing(TestImages):
     """Comma-separated: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
     checkpoint: Literal["best", "last"] = "best"
     """Which weights to evaluate."""
+    transfer_from: Location | None = None
+    """A stored model to take the transfer attack from, instead of training a source."""
+    split: Literal["test", "val"] = "test"
+    """Score test images or, to choose between models, the model's validation images."""
 
 
-class SearchSettings(Training, Shared):
+class CalibrateSettings(Training, Shared):
+    attacks: Attacks = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
+    """What networks are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+    references: Names = ()
+    """The networks, or `all` 18, whose errors give f2's means and deviations."""
+
+
+class SearchSettings(CalibrateSettings):
     budget: Annotated[int, Field(ge=1, le=1_000_000)] = 200
     """The number of trainings. A larger one extends a finished search."""
     strategy: Literal["surrogate", "nsga2", "random"] = "surrogate"
@@ -175,14 +219,14 @@ class SearchSettings(Training, Shared):
     """Train no candidate with more parameters than this, such as 50k or 1.5M."""
     max_flops: Amount | None = None
     """Train no candidate with more FLOPs an image than this, at two for each multiply-add."""
-    start_from: Annotated[tuple[str, ...], BeforeValidator(_starts)] = ()
+    start_from: Names = ()
     """The first candidates: published cells, finalists, searches' folders or genes. Repeatable."""
     population: Annotated[int, Field(ge=2)] | None = None
     """NSGA-II's population. Default: 15; for nsga2, a fifth of the budget, between 8 and 30."""
     lag: Count | None = None
     """Except in nsga2, candidate i waits for results 0..i-lag. Default: 2 x workers, at least 8."""
-    attacks: Attacks = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
-    """What candidates are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+    error_statistics: dict[str, tuple[Share, Share]] | None = None
+    """Each attack's mean error and deviation for f2, as in the file that calibrate writes."""
 
     def with_defaults(self, workers: int) -> "SearchSettings":
         """Fills in the population and the lag."""
@@ -196,17 +240,54 @@ class EvaluateSettings(Testing, Shared):
 
 
 class Retraining(Testing, Training):
-    pass
+    val_images: Annotated[int, Field(ge=0)] = 2000
+    """How many images of the training split choose the best epoch; with 0, it is the last."""
 
 
 class RetrainSettings(Retraining, Shared):
     arch: Annotated[str, BeforeValidator(_architecture)] | None = None
-    """A finalist's name, DARTS, PDARTS, AdvRush, RACL, ResNet-18, or comma-separated genes."""
+    """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes."""
 
 
 class RunSettings(TestImages, SearchSettings):
     retrain: Retraining | None = None
 
 
+class TuneSettings(Training, Shared):
+    arch: Annotated[str, BeforeValidator(_architecture)] | None = None
+    """A finalist, a published cell, a residual network such as ResNet-18, or genes."""
+    budget: Annotated[int, Field(ge=1, le=10_000)] = 12
+    """The number of trials. A larger one extends a finished tuning."""
+    tune: Annotated[tuple[str, ...], BeforeValidator(_tuned)] = ("mu",)
+    """What to tune besides mu: p-min, step-size, learning-rate."""
+    variant: Literal["code", "paper"] = "paper"
+    """FP-Better as in its paper, or as in its authors' code, whose rule rarely lets mu act."""
+    leaders: Annotated[int, Field(ge=0, le=20)] = 2
+    """How many of the best trials are trained again, beside the default; 0 for none."""
+    repeats: Annotated[int, Field(ge=2, le=20)] = 3
+    """The new seeds for each of them."""
+    autoattack_images: Count | None = None
+    """How many validation images they are ranked on, under AutoAttack."""
+    lag: Count | None = None
+    """Trial i is chosen from trials 0..i-lag. Default: the number of workers."""
+
+
+class CompareSettings(Retraining, Shared):
+    arch: Names = ()
+    """Comma-separated architectures. For genes, repeat the flag."""
+    method: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()  # type: ignore[assignment]
+    """Comma-separated training methods."""
+    seeds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_names)] = ()
+    """Comma-separated seeds. Default: --seed and the next two."""
+    vary: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
+    """Another setting and its values, such as epsilon=4/255,8/255. Repeatable."""
+    landscape: bool = False
+    """Also draw each row's loss landscape."""
+    budget: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """The trainings of each search that a row needs."""
+    references: Names = ()
+    """The reference networks of those searches."""
+
+
 # These may differ when a folder is continued.
-CHANGEABLE = frozenset({"budget", "time_limit", "workers", "device", "ray"})
+CHANGEABLE = frozenset({"budget", "time_limit", "workers", "device", "ray", "stream"})

@@ -1,8 +1,7 @@
 """The work that workers do. Each task is a pure function of its fields and the shared images."""
 
 import time
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,66 +9,20 @@ from numpy.typing import NDArray
 from safetensors.torch import load
 from torch import nn
 
-from fpbetter import Epoch, Recipe, Trainer, outcomes, train, transfer_images, validate
-from fpbetter.runtime import derive_seed, seeded
+from fpbetter import Epoch, Trainer, outcomes, train, transfer_images, validate
+from fpbetter.landscape import loss_landscape
+from fpbetter.runtime import derive_seed
 from fpbetter.scoring import passes, scoring_batch_size
-from moras.data import Labelled
-from moras.settings import RetrainSettings, SearchSettings
+from moras.jobs import Job
+from moras.settings import Shared
 from moras.storage.checkpoint import pack, unpack
 from moras.storage.evaluations import Chunk
 from moras.storage.journal import Candidate
 from moras.workers.pool import Worker
-from search_spaces import Architecture, Blueprint, build, find_architecture
+from search_spaces import Blueprint, build, find_architecture
 from search_spaces.sizes import count_parameters
 
-WORKER_BASE_BYTES = 5e8
-# Peak bytes for each pixel of a batch, after the stem, times channels times cells.
-ACTIVATION_BYTES = 150
 GRADIENT_PASS_COST = 2.5  # in forward passes
-
-
-@dataclass(frozen=True)
-class Job:
-    """A network, and how to train it."""
-
-    blueprint: Blueprint
-    recipe: Recipe
-    seed: int  # the run's
-
-    @classmethod
-    def of(
-        cls,
-        architecture: Architecture,
-        settings: SearchSettings | RetrainSettings,
-        images: Labelled,
-        classes: int,
-    ) -> "Job":
-        values = settings.model_dump()
-        mean, std = images.channel_statistics()
-        sizes = _fields_of(Blueprint, values)
-        blueprint = Blueprint(architecture, classes, mean=mean, std=std, **sizes)
-        recipe = Recipe(**_fields_of(Recipe, values))
-        return cls(blueprint, recipe, settings.seed).for_architecture(architecture)
-
-    def for_architecture(self, architecture: Architecture, repeat: int = 0) -> "Job":
-        seed = derive_seed(self.seed, str(architecture))
-        recipe = replace(self.recipe, seed=derive_seed(seed, repeat) if repeat else seed)
-        return Job(replace(self.blueprint, architecture=architecture), recipe, self.seed)
-
-    def new_model(self, device: str) -> nn.Module:
-        with seeded(self.recipe.seed, torch.device("cpu")):
-            return build(self.blueprint).to(device)
-
-
-def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
-
-
-def rough_bytes(blueprint: Blueprint, images: Labelled, batch_size: int) -> float:
-    """A worker's likely memory, to decide how many fit before any has run."""
-    pixels: float = images.pixels[0, 0].size / blueprint.stem_stride**2
-    size = blueprint.channels * blueprint.cells if blueprint.architecture.genes else 64
-    return WORKER_BASE_BYTES + ACTIVATION_BYTES * max(batch_size, 128) * pixels * size
 
 
 def attack_cost(attack: str) -> float:
@@ -93,7 +46,7 @@ class TrainCandidate:
             trainer.run_epoch(lambda share: worker.report(0.8 * share))  # scoring is the rest
         transferred = worker.arrays.get("transferred")
         scores = validate(
-            model,
+            trainer.result,
             worker.images("val"),
             self.attacks,
             recipe.epsilon,
@@ -114,21 +67,22 @@ class TrainCandidate:
 
 @dataclass(frozen=True)
 class MakeTransferImages:
-    """Trains the DARTS cell normally, at the job's size, and attacks it on the images `scored`."""
+    """Trains a source normally, at the job's size, and attacks it on the images `scored`."""
 
     job: Job
     scored: str
 
     @classmethod
-    def beside(cls, job: Job, epochs: int, scored: str) -> "MakeTransferImages":
-        source = job.for_architecture(find_architecture("DARTS"))
+    def beside(cls, job: Job, settings: Shared, scored: str) -> "MakeTransferImages":
+        source = job.for_architecture(find_architecture(settings.transfer_source))
         recipe = replace(
             source.recipe,
             method="standard",
-            epochs=epochs,
+            epochs=settings.transfer_epochs,
             schedule="triangular",
             learning_rate=0.1,
             label_smoothing=0,
+            averaging=0,
         )
         return cls(replace(source, recipe=recipe), scored)
 
@@ -136,6 +90,36 @@ class MakeTransferImages:
         model, recipe = self.job.new_model(worker.device), self.job.recipe
         train(model, worker.images("train"), recipe, on_step=worker.report)
         return transfer_images(model, worker.images(self.scored), recipe.epsilon).numpy()
+
+
+def _restored(blueprint: Blueprint, weights: bytes, device: str) -> nn.Module:
+    model = build(blueprint).to(device)
+    model.load_state_dict(load(weights))
+    return model
+
+
+@dataclass(frozen=True)
+class AttackStoredSource:
+    """The transfer attack's images, from a model that is already trained."""
+
+    blueprint: Blueprint
+    weights: bytes
+    epsilon: float
+
+    def __call__(self, worker: Worker) -> NDArray[np.float32]:
+        model = _restored(self.blueprint, self.weights, worker.device)
+        return transfer_images(model, worker.images("test"), self.epsilon).numpy()
+
+
+@dataclass(frozen=True)
+class MapLandscape:
+    blueprint: Blueprint
+    weights: bytes
+    epsilon: float
+
+    def __call__(self, worker: Worker) -> list[list[float]]:
+        model = _restored(self.blueprint, self.weights, worker.device)
+        return loss_landscape(model, worker.images("test"), self.epsilon).tolist()
 
 
 @dataclass(frozen=True)
@@ -147,7 +131,8 @@ class TrainEpoch:
 
     def __call__(self, worker: Worker) -> tuple[bytes, Epoch]:
         model, recipe = self.job.new_model(worker.device), self.job.recipe
-        trainer = Trainer(model, worker.images("train"), recipe, worker.images("val"))
+        validation = worker.images("val")
+        trainer = Trainer(model, worker.images("train"), recipe, validation or None)
         if self.checkpoint:
             trainer.restore(*unpack(self.checkpoint))
         done = len(trainer.history)
@@ -167,8 +152,7 @@ class AttackChunk:
     transfer: str  # the name of the shared array with this model's transferred images
 
     def __call__(self, worker: Worker) -> list[bool]:
-        model = build(self.blueprint).to(worker.device)
-        model.load_state_dict(load(self.weights))
+        model = _restored(self.blueprint, self.weights, worker.device)
         attack, start, stop = self.chunk
         rows = slice(start, stop)
         batches = max(1, (stop - start) / scoring_batch_size(model))

@@ -1,6 +1,7 @@
 """Results on standard output; notes and progress on standard error."""
 
 import shlex
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -50,8 +51,18 @@ def command(*words: object) -> str:
     return shlex.join([*program, *map(str, words)])
 
 
+def suggest(*words: object) -> None:
+    say(f"Next: {command(*words)}")
+
+
 def percent(share: float) -> str:
     return f"{share:.1%}"
+
+
+def spread(shares: Sequence[float]) -> str:
+    """The mean and, if there are several, the deviation."""
+    deviation = f" ± {100 * statistics.stdev(shares):.1f}" if len(shares) > 1 else ""
+    return f"{100 * statistics.fmean(shares):.1f}{deviation}%"
 
 
 def accuracies(accuracy: Mapping[str, float]) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture, Blueprint
 from search_spaces.darts import Darts
 from search_spaces.nb201 import Nb201
-from search_spaces.resnet import resnet18
+from search_spaces.references import ALIASES, REFERENCE_NETWORKS
 from search_spaces.space import Space
 
 SPACES: dict[str, Space] = {DEFAULT_SPACE: Darts(), "nb201": Nb201()}
@@ -22,7 +22,6 @@ PUBLISHED_CELLS = {
     "AdvRush": "3,1,3,0,4,0,3,1,3,1,3,0,2,0,3,1,3,0,3,1,2,0,5,2,2,0,1,1,2,0,2,2",
     "RACL": "3,0,3,1,4,0,2,1,3,0,2,3,3,3,2,4,3,0,4,1,1,0,5,1,3,0,4,1,3,2,5,3",
 }
-REFERENCE_NETWORKS = {"ResNet-18": resnet18}
 
 
 @cache
@@ -60,17 +59,19 @@ def find_architecture(text: str, space: str = DEFAULT_SPACE) -> Architecture:
     parse = SPACES[DEFAULT_SPACE].parse
     named = {name: Architecture(parse(cell), "all", name) for name, cell in PUBLISHED_CELLS.items()}
     named |= {name: Architecture(name=name) for name in REFERENCE_NETWORKS}
-    for name, architecture in named.items():
+    for name, architecture in (
+        named | {alias: named[name] for alias, name in ALIASES.items()}
+    ).items():
         if _plain_spelling(name) == _plain_spelling(text):
             return architecture
     raise ValueError(
-        f"unknown architecture {text!r}; give {', '.join(named)}, "
-        "a finalist's name or comma-separated genes"
+        f"unknown architecture {text!r}; give a finalist's name, comma-separated genes, "
+        f"or one of {', '.join(named)}"
     )
 
 
 def _plain_spelling(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name).lower()
+    return re.sub(r"[-_ ]|\.0$", "", name).lower()
 
 
 class Normalize(nn.Module):
@@ -92,8 +93,7 @@ def build(blueprint: Blueprint) -> nn.Module:
     """A channels-last network from N x C x H x W floats in [0, 1], of any size, to logits."""
     architecture = blueprint.architecture
     if architecture.genes is None:
-        builder = REFERENCE_NETWORKS[str(architecture)]
-        body = builder(blueprint.image_channels, blueprint.classes, blueprint.stem_stride)
+        body = REFERENCE_NETWORKS[str(architecture)](blueprint)
     else:
         space = find_space(architecture.space)
         body = space.network(space.validate(architecture.genes), blueprint)

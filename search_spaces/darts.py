@@ -31,6 +31,16 @@ class Darts(Space):
         normal, reduction = (_edges(nodes) + _paths(nodes) for nodes in decode(genes))
         return [*normal, *reduction, *np.add(normal, reduction)]
 
+    def graphs(self, genes: Genes) -> dict[str, list[tuple[str, str, str]]]:
+        names, graphs = ["older", "newer", *map(str, range(INPUTS, INPUTS + NODES))], {}
+        for title, nodes in zip(("normal cell", "reduction cell"), decode(genes), strict=True):
+            graphs[title] = [
+                (names[source], names[node], OPERATIONS[op].replace("_conv", "").replace("_", " "))
+                for node, edges in enumerate(nodes, INPUTS)
+                for source, op in edges
+            ] + [(names[node], "out", "") for node in loose_ends(nodes)]
+        return graphs
+
     def smallest(self) -> list[Genes]:
         """Chains of max pooling that read one input; which input is narrower depends on depth."""
         chains = [(0, first, 0, first, 0, 2, 0, 2, 0, 3, 0, 3, 0, 4, 0, 4) for first in (0, 1)]

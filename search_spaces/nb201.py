@@ -53,6 +53,11 @@ class Nb201(Space):
         values += [sum(p[end] == op for p in paths if p) for end in (0, -1) for op in LAYERS]
         return values + [paths.count(p) for n in (1, 2) for p in product(LAYERS, repeat=n)]
 
+    def graphs(self, genes: Genes) -> dict[str, list[tuple[str, str, str]]]:
+        nodes, labels = ("in", "1", "2", "out"), ("", "skip", "conv 1x1", "conv 3x3", "avg 3x3")
+        edges = zip(EDGES, live(genes), strict=True)
+        return {"cell": [(nodes[a], nodes[b], labels[op]) for (a, b), op in edges if op != NONE]}
+
     def smallest(self) -> list[Genes]:
         return [(NONE, NONE, NONE, SKIP, NONE, NONE)]
 

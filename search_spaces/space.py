@@ -34,6 +34,10 @@ class Space(ABC):
         """Genomes among which is the smallest network, for limits on the size."""
         return [(0,) * len(self.choices)]
 
+    def graphs(self, genes: Genes) -> dict[str, list[tuple[str, str, str]]]:
+        """For drawings: each cell's edges as (from, to, operation), in the order of computing."""
+        return {}
+
     def random(self, rng: np.random.Generator) -> Genes:
         return tuple(rng.integers(self.choices).tolist())
 

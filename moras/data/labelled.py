@@ -1,38 +1,58 @@
 """Images with labels, in an order that depends on their content alone."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moras.data.decoding import Files, Pixels
+
+MOST_VALUES_SAMPLED = 8_000_000
+
+
+def pixel_hashes(pixels: Pixels) -> NDArray[np.uint64]:
+    digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels)
+    return np.frombuffer(b"".join(digests), "<u8")
+
 
 @dataclass(frozen=True)
 class Labelled:
-    pixels: NDArray[np.uint8]  # N x C x H x W
+    pixels: Pixels | Files  # N x C x H x W
     labels: NDArray[np.int64]
     hashes: NDArray[np.uint64]  # of each image's pixels
 
     @classmethod
-    def ordered(cls, pixels: NDArray[np.uint8], labels: NDArray[np.int64]) -> "Labelled":
+    def ordered(
+        cls,
+        pixels: Pixels | Files,
+        labels: NDArray[np.int64],
+        hashes: NDArray[np.uint64] | None = None,
+    ) -> "Labelled":
         """Shuffles by hash, then deals the classes out so that every prefix is stratified.
 
         File names, file order and format therefore never change a split or a result.
         """
-        digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels)
-        hashes = np.frombuffer(b"".join(digests), "<u8")
+        hashes = pixel_hashes(np.asarray(pixels)) if hashes is None else hashes
         by_class = np.lexsort((hashes, labels))
         sorted_labels, counts = labels[by_class], np.bincount(labels)
         rank = np.arange(len(labels)) - (counts.cumsum() - counts)[sorted_labels]
         order = by_class[np.argsort((rank + 0.5) / counts[sorted_labels], kind="stable")]
-        return cls(np.ascontiguousarray(pixels[order]), labels[order], hashes[order])
+        return cls(pixels, labels, hashes)[order]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Labelled":
-        return Labelled(self.pixels[rows], self.labels[rows], self.hashes[rows])
+        pixels = self.pixels[rows]
+        pixels = pixels if isinstance(pixels, Files) else np.ascontiguousarray(pixels)
+        return Labelled(pixels, self.labels[rows], self.hashes[rows])
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        return tuple(self.pixels.shape[1:])
 
     def without(self, other: "Labelled") -> "Labelled":
         repeated = np.isin(self.hashes, other.hashes)
@@ -47,11 +67,14 @@ class Labelled:
         return hashlib.blake2b(content, digest_size=8).hexdigest()
 
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Each channel's mean and deviation on the 0..1 scale, from the first 2,000 images."""
-        sample = self.pixels[:2000] / 255
+        """Each channel's mean and deviation on the 0..1 scale, from the first images."""
+        count = min(2000, MOST_VALUES_SAMPLED // math.prod(self.image_shape))
+        sample = np.asarray(self.pixels[:count]) / 255
         mean, std = sample.mean((0, 2, 3)), np.maximum(sample.std((0, 2, 3)), 0.01)
         return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())
 
     def arrays(self, name: str) -> dict[str, NDArray[Any]]:
         """For a pool to share; `Worker.images` takes the same name."""
+        if isinstance(self.pixels, Files):
+            return self.pixels.arrays(name) | {f"{name}/labels": self.labels}
         return {f"{name}/pixels": self.pixels, f"{name}/labels": self.labels}

@@ -41,6 +41,10 @@ class Archive:
     hypervolume: float
     finalists: list[Finalist]
 
+    @property
+    def recommended(self) -> Finalist:
+        return next(finalist for finalist in self.finalists if finalist.recommended)
+
 
 def archive_of(candidates: Sequence[Candidate], settings: SearchSettings, family: str) -> Archive:
     """The finalists are the front by ascending f2, filled up to four from the next fronts.

@@ -28,7 +28,11 @@ class Objectives:
 
     @classmethod
     def calibrated(cls, candidates: Sequence[Candidate], settings: SearchSettings) -> "Objectives":
-        """From the fit ones among the first eight, or else from the first two that are fit."""
+        """As given, or from the fit ones among the first eight, or else the first two fit ones."""
+        if given := settings.error_statistics:
+            names = scores_in_f2(settings)
+            spreads = {name: max(given[name][1], DEVIATION_FLOOR) for name in names}
+            return cls(settings, {name: given[name][0] for name in names}, spreads)
         fit = [candidate for candidate in candidates if candidate.fit]
         early = sum(candidate.index < CALIBRATION_CANDIDATES for candidate in fit)
         sample = fit[: max(early, 2)]

@@ -6,19 +6,21 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fpbetter import SkippableBlock
+from fpbetter import Recipe, SkippableBlock
 from fpbetter.methods import named_method
 from fpbetter.scoring import check_attacks
 from moras.config import Request, Section, Values, checked, default_preset, preset_values
 from moras.data import Dataset, Split
 from moras.errors import InputError, as_input_error, one_line
-from moras.settings import RetrainSettings, SearchSettings, Shared
+from moras.jobs import Job
+from moras.settings import RetrainSettings, SearchSettings, Shared, TuneSettings
 from moras.storage.folder import Origin, RunFolder
-from moras.tasks import Job
 from moras.workers.site import Site, open_site
-from search_spaces import Architecture, find_space
+from search_spaces import Architecture, find_architecture, find_space
+from search_spaces.catalog import SPACES
+from search_spaces.references import is_residual
 
-S = TypeVar("S", SearchSettings, RetrainSettings)
+S = TypeVar("S", SearchSettings, RetrainSettings, TuneSettings)
 
 FEWEST_STEPS_AN_EPOCH = 16
 
@@ -31,9 +33,10 @@ class Context:
     site: Site
 
     @classmethod
-    def open(cls, given: Values) -> "Context":
+    def open(cls, given: Values, site: Site | None = None) -> "Context":
         shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
-        return cls(Dataset(shared.dataset, shared.data_dir), open_site(shared))
+        dataset = Dataset(shared.dataset, shared.data_dir, shared.image_size, shared.stream)
+        return cls(dataset, site or open_site(shared))
 
     def presets(self, request: Request) -> tuple[str, ...]:
         if request.given.get("table"):
@@ -72,11 +75,12 @@ def resolve(
     else:
         presets = context.presets(request)
         base = checked(kind, preset_values(presets, kind, section)).model_dump(mode="json")
+        base |= _suited_to_the_method(base | request.given, architecture)
 
     early = checked(kind, base | request.given)
     trains = not request.given.get("table")
     if trains:
-        _check_names(early, has_cells=architecture is None or architecture.genes is not None)
+        _check_names(early, architecture)
     known = None if stored else {"dataset", *request.given}  # a fresh preset is not yet scaled
     folder.check_settings(early.model_dump(mode="json", include=known, exclude_none=True))
 
@@ -86,25 +90,47 @@ def resolve(
         base = base | _scaled_to_data(base, request.given, context.dataset)
     settings = checked(kind, base | request.given)
     split = context.dataset.split(settings.train_images, settings.val_images)
+    if named_method(settings.method).holds_out and len(split.train) < 3:
+        raise InputError(f"{settings.method} holds a batch out, so it needs more training images")
     settings = settings.model_copy(update={"train_images": len(split.train)})
     return Resolved(settings, presets, base, context.dataset)
 
 
-def _check_names(settings: SearchSettings | RetrainSettings, *, has_cells: bool) -> None:
+def lacks_branches(architecture: Architecture | None) -> bool:
+    """Whether it is a reference network in which FP-Better has nothing to skip."""
+    return bool(architecture and architecture.genes is None and not is_residual(str(architecture)))
+
+
+def _suited_to_the_method(values: Values, architecture: Architecture | None) -> Values:
+    """Changes to a preset, under whatever the user gave."""
+    with as_input_error():
+        advised = dict(named_method(values["method"]).advised)
+    fall_back = lacks_branches(architecture) and Recipe(values["method"]).samples_subnetworks
+    return advised | ({"method": "fgsm-rs"} if fall_back else {})
+
+
+def _check_names(settings: S, architecture: Architecture | None) -> None:
     with as_input_error():
         find_space(settings.space)
+        find_architecture(settings.transfer_source)
         named_method(settings.method)
-        check_attacks(settings.attacks)
-    if has_cells and settings.skeleton == "plain" and settings.method == "fp-better":
+        check_attacks(getattr(settings, "attacks", ()))
+    if not Recipe(settings.method).samples_subnetworks:
+        return
+    skips = f"{settings.method} skips residual branches, and"
+    if lacks_branches(architecture):
+        raise InputError(f"{skips} {architecture} has none; use --method fgsm-rs")
+    if settings.skeleton == "plain" and (architecture is None or architecture.genes):
         raise InputError(
-            "fp-better skips residual branches, and the plain skeleton has none; "
-            "add --method fgsm-rs, or use --skeleton residual"
+            f"{skips} the plain skeleton has none; add --method fgsm-rs, or use --skeleton residual"
         )
 
 
 def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
     """A mistake in a user's space shows here, and does not use up a search's budget."""
     blueprint = job.blueprint
+    if blueprint.architecture.space in SPACES:
+        return
     where = f"the space {blueprint.architecture.space}, for genes {blueprint.architecture},"
     try:
         model = job.new_model("cpu").eval()
@@ -121,8 +147,8 @@ def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
 
 def _scaled_to_data(base: Values, given: Values, dataset: Dataset) -> Values:
     """Shrinks a preset's sizes to a small data set. What the user gave is never scaled."""
-    val = min(base["val_images"], max(2, len(dataset.available) // 5))
-    rest = len(dataset.split(None, given.get("val_images") or val).train)
+    val: int = min(base["val_images"], max(2, len(dataset.available) // 5))
+    rest = len(dataset.split(None, int(given.get("val_images", val))).train)
     return {
         "val_images": val,
         "train_images": min(base["train_images"] or rest, rest),

@@ -1,7 +1,8 @@
 """A retraining: one architecture trained fully, with a checkpoint after every epoch."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,14 +13,16 @@ from fpbetter import Epoch
 from fpbetter.training import best_epoch, tensor_group
 from moras import terminal
 from moras.config import Request
+from moras.data import Labelled
+from moras.jobs import Job, rough_bytes
 from moras.settings import RetrainSettings
-from moras.stages.evaluating import Evaluation, check_test_images
+from moras.stages.evaluating import Evaluation, check_testing
 from moras.stages.planning import Context, Resolved, check_network, describe_training, resolve
 from moras.storage.checkpoint import read_checkpoint, unpack
 from moras.storage.files import write_bytes, write_json
 from moras.storage.folder import RUNS, RunFolder, default_name
 from moras.storage.model import WEIGHT_FILES, ModelCard, StoredModel
-from moras.tasks import Job, TrainEpoch, rough_bytes
+from moras.tasks import TrainEpoch
 from moras.workers.pool import Failure
 from moras.workers.site import Team
 from search_spaces import Architecture
@@ -43,29 +46,37 @@ class Retraining:
         context: Context,
         *,
         out: Path | None = None,
-        search: Path | None = None,
+        within: Path | None = None,
     ) -> "Retraining":
         """Without `out`, the folder is keyed by genes, since names move."""
         dataset = context.dataset
         chosen = {"arch": str(architecture), "space": architecture.space}
         request = replace(request, given=request.given | chosen)
         parent, named = RUNS, request
-        if search:  # whose folder already fixes the data, wherever that has moved
+        if within:  # whose folder already fixes the data, wherever that has moved
             parent, named = (
-                search / "models",
+                within / "models",
                 replace(request, given=request.given | {"data_dir": None}),
             )
         folder = RunFolder(out or parent / default_name("model", dataset.name, named), "model")
         resolved = resolve(RetrainSettings, "retrain", request, folder, context, architecture)
-        check_test_images(request.given, dataset)
-        folder.check(resolved.origin(resolved.split.fingerprint()))
-        job = Job.of(architecture, resolved.settings, resolved.split.train, len(dataset.classes))
-        check_network(job, resolved.split.train.pixels.shape[1:])
-        return cls(context, resolved, folder, job, name)
+        split = resolved.split
+        folder.check(resolved.origin(split.fingerprint()))
+        job = Job.of(architecture, resolved.settings, split.train, len(dataset.classes))
+        check_network(job, split.train.image_shape)
+        retraining = cls(context, resolved, folder, job, name)
+        check_testing(resolved.settings, request.given, retraining.scored, dataset.classes)
+        return retraining
 
     @property
     def settings(self) -> RetrainSettings:
         return self.resolved.settings
+
+    @property
+    def scored(self) -> Labelled:
+        return (
+            self.resolved.split.val if self.settings.split == "val" else self.context.dataset.test
+        )
 
     @property
     def is_finished(self) -> bool:
@@ -79,9 +90,10 @@ class Retraining:
         origin = self.resolved.origin(self.resolved.split.fingerprint())
         return self.folder.claimed(origin, self.context.site.describe())
 
-    def team(self, side_by_side: int) -> Team:
-        need = rough_bytes(self.job.blueprint, self.resolved.split.train, self.settings.batch_size)
-        return self.context.site.team(side_by_side, need)
+    @property
+    def bytes_needed(self) -> float:
+        shape = self.resolved.split.train.image_shape
+        return rough_bytes(self.job.blueprint, shape, self.settings.batch_size)
 
     def stored_progress(self) -> tuple[bytes | None, int]:
         """The checkpoint, if there is one, and the number of epochs left."""
@@ -109,10 +121,11 @@ class Retraining:
         write_json(path / "model.json", self._card(best).model_dump(mode="json"))
         return None
 
-    def evaluation(self) -> Evaluation:
-        model = StoredModel.open(self.folder.path, self.settings.checkpoint)
+    def evaluation(self, checkpoint: str | None = None) -> Evaluation:
+        settings = self.settings.model_copy(update={"checkpoint": checkpoint} if checkpoint else {})
+        model = StoredModel.open(self.folder.path, settings.checkpoint)
         model.card.name = self.name  # which may have moved since these genes were trained
-        return Evaluation.plan(model, self.settings, self.folder.path, self.context)
+        return Evaluation.plan(model, settings, self.folder.path, self.context)
 
     def _card(self, best: Epoch) -> ModelCard:
         recipe, blueprint = self.job.recipe, self.job.blueprint
@@ -120,7 +133,7 @@ class Retraining:
             name=self.name,
             genes=blueprint.architecture.genes,
             classes=self.context.dataset.classes,
-            image_shape=self.resolved.split.train.pixels.shape[1:],
+            image_shape=self.resolved.split.train.image_shape,
             parameters=count_parameters(self.job.new_model("cpu")),
             blueprint=blueprint,
             training=asdict(recipe) | {"label_smoothing": recipe.smoothing},
@@ -134,53 +147,67 @@ def _as_json(epoch: Epoch) -> dict[str, object]:
     return asdict(epoch) | {"loss": epoch.loss if math.isfinite(epoch.loss) else None}
 
 
-def retrain_all(retrainings: Sequence[Retraining]) -> dict[str, str]:
-    """Trains side by side, in `claimed` folders. Returns why any of them, by name, failed."""
-    terminal.note(describe_training(retrainings[0].resolved, retrainings[0].context))
-    failures = _train_epochs(retrainings)
+def team_for(retrainings: Sequence[Retraining]) -> Team:
+    """Sized for all of them, so that resuming with fewer left changes no thread count."""
+    need = max(retraining.bytes_needed for retraining in retrainings)
+    return retrainings[0].context.site.team(len(retrainings), need)
+
+
+def retrain_all(retrainings: Sequence[Retraining]) -> dict[Path, str]:
+    """Trains side by side, in `claimed` folders. Returns why any of them, by folder, failed."""
+    for line in dict.fromkeys(describe_training(r.resolved, r.context) for r in retrainings):
+        terminal.note(line)
+    by_data: dict[str, list[Retraining]] = {}
     for retraining in retrainings:
-        if retraining.name in failures:
-            continue
-        if not retraining.is_finished and (reason := retraining.store_model()):
-            failures[retraining.name] = reason
-            continue
-        retraining.folder.mark(finished=True)
-        retraining.checkpoint_path.unlink(missing_ok=True)
+        by_data.setdefault(retraining.resolved.split.fingerprint(), []).append(retraining)
+    failures: dict[Path, str] = {}
+    for group in by_data.values():
+        for retraining, failure in _trained(group, team_for(retrainings)):
+            if not failure and not retraining.is_finished:
+                failure = retraining.store_model()
+            if failure:
+                failures[retraining.folder.path] = failure
+                continue
+            retraining.folder.mark(finished=True)
+            retraining.checkpoint_path.unlink(missing_ok=True)
     return failures
 
 
-def _train_epochs(retrainings: Sequence[Retraining]) -> dict[str, str]:
-    first, epochs = retrainings[0], retrainings[0].settings.epochs
-    tasks, left = [], 0
-    for retraining in retrainings:
-        checkpoint, own_left = retraining.stored_progress()
-        terminal.note(
-            f"{retraining.name} in {retraining.folder.path}: "
-            f"{epochs - own_left} of {epochs} epochs are done"
-        )
-        left += own_left
-        tasks += [(retraining, TrainEpoch(retraining.job, checkpoint))] if own_left else []
-    failures: dict[str, str] = {}
-    if not tasks:
-        return failures
-    # Sized for all of them, so that resuming with fewer left changes no thread count.
-    team, total = first.team(len(retrainings)), epochs * len(retrainings)
-    pool = first.context.site.pool(team, first.resolved.split.arrays())
-    with terminal.watching(pool, "Retraining", total, total - left) as progress:
-        for retraining, task in tasks:
-            pool.submit(retraining, task)
-        while pool.unfinished:
+def _trained(group: Sequence[Retraining], team: Team) -> Iterator[tuple[Retraining, str | None]]:
+    """Yields each once it has no epoch left, or with the reason that its worker gave up."""
+    waiting: deque[Retraining] = deque()
+    total = done = 0
+    for retraining in group:
+        epochs, left = retraining.settings.epochs, retraining.stored_progress()[1]
+        path, total, done = retraining.folder.path, total + epochs, done + epochs - left
+        terminal.note(f"{retraining.name} in {path}: {epochs - left} of {epochs} epochs are done")
+        if left:
+            waiting.append(retraining)
+        else:
+            yield retraining, None
+    if not waiting:
+        return
+    pool = group[0].context.site.pool(team, group[0].resolved.split.arrays())
+    with terminal.watching(pool, "Retraining", total, done) as progress:
+        while waiting or pool.unfinished:
+            # Taking turns evens out the end; the limit bounds the checkpoints held in memory.
+            while waiting and pool.unfinished < 2 * team.workers:
+                retraining = waiting.popleft()
+                pool.submit(retraining, TrainEpoch(retraining.job, retraining.stored_progress()[0]))
             retraining, result = pool.next_result()
             if isinstance(result, Failure):
-                failures[retraining.name] = result.reason
+                yield retraining, result.reason
                 continue
             checkpoint, epoch = result
             write_bytes(retraining.checkpoint_path, checkpoint)
+            progress.finish(1, describe_epoch(retraining.name, epoch, retraining.settings.epochs))
             if retraining.epochs_left(epoch):
                 pool.submit(retraining, TrainEpoch(retraining.job, checkpoint))
-            scores = (
-                f"unfit: {epoch.unfit}" if epoch.unfit else terminal.accuracies(epoch.validation)
-            )
-            line = f"{retraining.name} epoch {epoch.number}/{epochs}  loss {epoch.loss:.3f}"
-            progress.finish(1, f"{line}; validation {scores}")
-    return failures
+            else:
+                yield retraining, None
+
+
+def describe_epoch(name: str, epoch: Epoch, epochs: int) -> str:
+    scores = f"unfit: {epoch.unfit}" if epoch.unfit else terminal.accuracies(epoch.validation)
+    line = f"{name} epoch {epoch.number}/{epochs}  loss {epoch.loss:.3f}"
+    return f"{line}; validation {scores}" if scores else line

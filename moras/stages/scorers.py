@@ -9,12 +9,13 @@ from typing import Protocol
 from moras.errors import InputError
 from moras.evolution.objectives import scores_in_f2
 from moras.evolution.table import Table
+from moras.jobs import Job, rough_bytes
 from moras.settings import SearchSettings
 from moras.stages.limits import Limits
 from moras.stages.planning import Context, Resolved, check_network, describe_training
 from moras.stages.transfer import transferred
 from moras.storage.journal import Candidate
-from moras.tasks import Job, MakeTransferImages, TrainCandidate, rough_bytes
+from moras.tasks import MakeTransferImages, TrainCandidate
 from moras.workers.pool import Arrays, InlinePool, Pool, Task
 from moras.workers.site import Team
 from search_spaces import Architecture, Blueprint, Genes, find_space
@@ -54,17 +55,17 @@ class Trainings:
         settings, train = resolved.settings, resolved.split.train
         smallest = Architecture(find_space(settings.space).smallest()[0], space=settings.space)
         job = Job.of(smallest, settings, train, len(context.dataset.classes))
-        check_network(job, train.pixels.shape[1:])
+        check_network(job, train.image_shape)
         return cls(context, resolved, job)
 
     @cached_property
     def limits(self) -> Limits:
-        shape = self.resolved.split.train.pixels.shape[1:]
+        shape = self.resolved.split.train.image_shape
         return Limits(self.resolved.settings, self.job.blueprint, shape)
 
     @property
     def transfer_task(self) -> MakeTransferImages:
-        return MakeTransferImages.beside(self.job, self.resolved.settings.transfer_epochs, "val")
+        return MakeTransferImages.beside(self.job, self.resolved.settings, "val")
 
     def fingerprint(self) -> str:
         return self.resolved.split.fingerprint()
@@ -74,7 +75,7 @@ class Trainings:
 
     def team(self, tasks: int) -> Team:
         need = rough_bytes(
-            self.job.blueprint, self.resolved.split.train, self.job.recipe.batch_size
+            self.job.blueprint, self.resolved.split.train.image_shape, self.job.recipe.batch_size
         )
         return self.context.site.team(tasks, need)
 

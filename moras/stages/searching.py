@@ -11,11 +11,13 @@ from moras.config import Request, Values
 from moras.errors import InputError, RunError, as_input_error
 from moras.evolution.archive import Archive, archive_of
 from moras.evolution.domain import Domain
+from moras.evolution.objectives import scores_in_f2
 from moras.evolution.scheduler import schedule
 from moras.evolution.strategies import STRATEGIES
 from moras.evolution.table import Table
 from moras.names import family
 from moras.settings import SearchSettings
+from moras.stages.calibrating import Calibration
 from moras.stages.planning import Context, Resolved, resolve
 from moras.stages.scorers import Lookups, Scorer, Trainings
 from moras.stages.starting import START_FILE, starting_genomes
@@ -38,10 +40,14 @@ class Search:
     domain: Domain
     first: list[Genes]
     team: Team
+    calibration: Calibration | None
     extra_settings: Values  # `run` stores its retraining's here
 
     @classmethod
-    def plan(cls, request: Request, out: Path | None, context: Context) -> "Search":
+    def plan(
+        cls, request: Request, out: Path | None, context: Context, shared: Path | None = None
+    ) -> "Search":
+        """Searches that are given one `shared` folder train their reference networks once."""
         request, table = _with_table(request)
         name = default_name("search", "table" if table else context.dataset.name, request)
         folder = RunFolder(out or RUNS / name, "search")
@@ -62,7 +68,13 @@ class Search:
 
         domain = scorer.limits.domain(scorer.rows)
         first = starting_genomes(settings, folder.path, scorer.limits, scorer.rows)
-        return cls(context, resolved, folder, scorer, domain, first, team, {})
+        calibration = None
+        if settings.error_statistics:
+            if missing := set(scores_in_f2(settings)) - settings.error_statistics.keys():
+                raise InputError(f"the error statistics lack {min(missing)}; calibrate with it")
+        elif settings.references and not table:
+            calibration = Calibration.for_search(resolved, shared or folder.path, context)
+        return cls(context, resolved, folder, scorer, domain, first, team, calibration, {})
 
     @property
     def settings(self) -> SearchSettings:
@@ -81,6 +93,12 @@ class Search:
 
     def carry_out(self) -> Archive:
         """Call it while the folder is `claimed`. If stopped, it leaves the front so far."""
+        if self.calibration:
+            settings = self.settings.model_copy(
+                update={"error_statistics": self.calibration.carry_out()}
+            )
+            resolved = replace(self.resolved, settings=settings)
+            return replace(self, resolved=resolved, calibration=None).carry_out()
         journal, budget = Journal(self.folder.path), self.settings.budget
         terminal.note(self.scorer.describe())
         terminal.note(
@@ -100,6 +118,14 @@ class Search:
             raise RunError(f"no candidate is fit ({listed or 'none is within the limits'}){advice}")
         self.folder.mark(finished=True)
         return archive
+
+    def finished_archive(self) -> Archive | None:
+        """Of a search with nothing left to do."""
+        candidates = Journal(self.folder.path).in_order()
+        if len(candidates) < self.settings.budget or self.calibration:
+            return None
+        archive = archive_of(candidates, self.settings, family(self.settings))
+        return archive if archive.finalists else None
 
     def _score_candidates(self, journal: Journal) -> None:
         budget = self.settings.budget

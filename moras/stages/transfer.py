@@ -6,21 +6,18 @@ from safetensors.numpy import load_file, save
 
 from moras.errors import RunError
 from moras.storage.files import write_bytes
-from moras.tasks import MakeTransferImages
 from moras.terminal import watching
-from moras.workers.pool import Arrays, Failure
+from moras.workers.pool import Arrays, Failure, Task
 from moras.workers.site import Site, Team
 
 
-def transferred(
-    path: Path, task: MakeTransferImages, arrays: Arrays, site: Site, threads: int
-) -> Arrays:
+def transferred(path: Path, task: Task, arrays: Arrays, site: Site, threads: int) -> Arrays:
     if not path.exists():
         pool = site.pool(Team(1, threads), arrays)
-        with watching(pool, "Training the source of the transfer attack", total=1):
+        with watching(pool, "Preparing the transfer attack", total=1):
             pool.submit("source", task)
             _, images = pool.next_result()
         if isinstance(images, Failure):
-            raise RunError(f"the source of the transfer attack failed to train: {images.reason}")
+            raise RunError(f"the source of the transfer attack failed: {images.reason}")
         write_bytes(path, save({"transferred": images.copy(order="C")}))
     return load_file(path)

@@ -18,19 +18,19 @@ class Chunk(NamedTuple):
 def check_destination(out: Path, model: Path) -> None:
     check_writable(out)
     if (out / "run.json").exists() and not out.samefile(model):
-        raise InputError(f"{out} belongs to another model or a search; choose another --out")
+        raise InputError(f"{out} belongs to another model or run; choose another --out")
     if (out / "evaluation.json").exists():
         read_versioned(out / "evaluation.json")
 
 
 class Evaluations:
-    def __init__(self, folder: Path, subject: list[Any], transfer_epochs: int) -> None:
-        self.folder, self._subject, self._transfer_epochs = folder, subject, transfer_epochs
+    def __init__(self, folder: Path, subject: list[Any], transfer_source: object) -> None:
+        self.folder, self._subject, self._transfer_source = folder, subject, transfer_source
         self._lines = Lines(folder / "evaluations" / "chunks.jsonl")
         self._right = {line["key"]: line["right"] for line in self._lines.values}
 
     def _key(self, chunk: Chunk) -> str:
-        source = self._transfer_epochs if chunk.attack == "transfer" else None
+        source = self._transfer_source if chunk.attack == "transfer" else None
         return short_hash([self._subject, chunk, source])
 
     def has(self, chunk: Chunk) -> bool:
@@ -62,5 +62,7 @@ class Evaluations:
             rows.append([digest, str(label), *cells])
         write_bytes(self.folder / f"{name}.csv", "".join(",".join(r) + "\n" for r in rows).encode())
         write_json(self.folder / f"{name}.json", result)
-        write_json(self.folder / "evaluation.json", result)
+        # Whoever reads evaluation.json can rely on its figures being from test images.
+        latest = "evaluation.json" if result["split"] == "test" else "validation.json"
+        write_json(self.folder / latest, result)
         return result

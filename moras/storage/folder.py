@@ -1,4 +1,4 @@
-"""A search's or a model's folder: who may write to it, and with which settings and data."""
+"""A command's folder: who may write to it, and with which settings and data."""
 
 import os
 from collections.abc import Iterator
@@ -16,12 +16,26 @@ from moras.errors import InputError
 from moras.settings import CHANGEABLE, Testing
 from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
 
-Kind = Literal["search", "model"]
+Kind = Literal["search", "model", "calibration", "tuning", "comparison"]
+SECTION_OF: dict[Kind, Section] = {
+    "search": "search",
+    "model": "retrain",
+    "calibration": "search",
+    "tuning": "tune",
+    "comparison": "compare",
+}
+# Besides those that may always change. A model may be evaluated in many ways, and a grid may grow.
+_EVALUATION = {*Testing.model_fields, "transfer_epochs", "transfer_source"}
+FREE_SETTINGS = {
+    "model": _EVALUATION,
+    "tuning": {"leaders", "repeats", "autoattack_images"},
+    "comparison": {*_EVALUATION, "seeds", "landscape"},
+}
 
 RUNS = Path("runs")
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
 MOVABLE = ("data_dir", "table")  # their content is compared instead
-LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack")
+LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack", "scikit-learn", "optuna")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
 
 
@@ -34,22 +48,21 @@ def library_versions() -> dict[str, str]:
 
 
 def _binding(kind: Kind, values: Values) -> Values:
-    """The settings that decide what a folder holds. A model may be evaluated in many ways."""
-    free = {*CHANGEABLE, "retrain"}
-    if kind == "model":
-        free |= {*Testing.model_fields, "transfer_epochs"}
+    """The settings that decide what a folder holds."""
+    free = {*CHANGEABLE, "retrain", *FREE_SETTINGS.get(kind, ())}
     return {name: value for name, value in values.items() if name not in free}
 
 
 def default_name(kind: Kind, dataset: str, request: Request) -> str:
     """A setting that only spells out a default, and that no preset changes, is not part of it."""
-    section: Section = "search" if kind == "search" else "retrain"
+    section = SECTION_OF[kind]
     model = SECTIONS[section]
     in_presets = preset_values([*DEFAULT_PRESETS, *request.presets], model, section)
+    plain = {n: field.default for n, field in model.model_fields.items() if n not in in_presets}
     given = {
         name: value
         for name, value in _binding(kind, request.given).items()
-        if name != "dataset" and (name in in_presets or value != model.model_fields[name].default)
+        if name != "dataset" and (name, value) not in plain.items()
     }
     suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
     return f"{kind}-{dataset}{suffix}"

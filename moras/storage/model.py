@@ -11,7 +11,7 @@ from safetensors.torch import load
 from torch import nn
 
 from moras.errors import InputError, one_line
-from moras.storage.files import FORMAT, read_versioned
+from moras.storage.files import FORMAT, read_json, read_versioned
 from search_spaces import Blueprint, build
 
 WEIGHT_FILES = {"best": "model.safetensors", "last": "last.safetensors"}
@@ -31,6 +31,12 @@ class ModelCard(BaseModel):
     epoch: int
     validation: dict[str, float]
     settings: dict[str, Any]
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    """Each epoch of a training that has ended, with or without a model."""
+    path = folder / "history.json"
+    return list(read_json(path)) if path.exists() else []
 
 
 @dataclass(frozen=True)

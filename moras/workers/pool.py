@@ -8,11 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fpbetter import Images, tune_process
+from fpbetter import Images, Stream, tune_process
+from fpbetter.images import AnyImages
 from fpbetter.runtime import release_memory
+from moras.data.decoding import Files
 from moras.errors import RunError, Stopped, one_line
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -30,9 +33,16 @@ class Worker:
     device: str
     report: Callable[[float], None] = lambda _share: None
 
-    def images(self, name: str) -> Images:
-        pixels, labels = (self.arrays[f"{name}/{part}"] for part in ("pixels", "labels"))
-        return Images(torch.from_numpy(pixels), torch.from_numpy(labels))
+    def images(self, name: str) -> AnyImages:
+        labels = torch.from_numpy(self.arrays[f"{name}/labels"])
+        if f"{name}/pixels" in self.arrays:
+            return Images(torch.from_numpy(self.arrays[f"{name}/pixels"]), labels)
+        files = Files.from_arrays(self.arrays[f"{name}/paths"], self.arrays[f"{name}/sizing"])
+
+        def read(rows: torch.Tensor) -> torch.Tensor:
+            return torch.from_numpy(np.ascontiguousarray(files[rows.numpy()]))
+
+        return Stream(read, torch.arange(len(labels)), labels)
 
 
 # A task is a picklable, pure function of its fields and the shared arrays.

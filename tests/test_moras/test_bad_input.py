@@ -38,7 +38,7 @@ DIGITS = ["--dataset", "digits"]
         (["retrain"], "--arch"),
         (["retrain", "--arch", "VGG"], "VGG"),
         (["retrain", "--arch", "MORNet-V1-99"], "MORNet-V1-99"),
-        (["retrain", "--arch", "MORNet-digits-1"], "no finished digits search"),
+        (["retrain", "--arch", "MORNet-digits-1"], "no finished search"),
         (["retrain", "--arch", "MORNet-V1-1", "--from", "nowhere"], "nowhere"),
         (["retrain", "--arch", "3,0,3"], "32 genes, not 3"),
         (["retrain", "--arch", "1.5" + GENES[1:]], "1.5"),

@@ -81,6 +81,20 @@ def test_a_killed_retraining_ends_with_the_same_weights_and_figures(moras, finis
         assert Path("m", name).read_bytes() == (finished_model / name).read_bytes()
 
 
+def test_a_killed_evaluation_ends_with_the_same_figures(moras, finished_model):
+    attacks = ",".join(f"pgd-{steps}" for steps in range(10, 18))
+    words = ["evaluate", str(finished_model), "--attacks", attacks, "--test-images", "100", "--out"]
+    parent, chunks = start(*words, "killed"), Path("killed/evaluations/chunks.jsonl")
+    while parent.poll() is None and not (chunks.exists() and chunks.read_text()):
+        time.sleep(0.01)
+    parent.kill()
+    parent.communicate()
+    assert not Path("killed/evaluation.json").exists()
+    assert ": 0 of" not in moras(*words, "killed").err
+    moras(*words, "unbroken")
+    assert read("killed/evaluation.json") == read("unbroken/evaluation.json")
+
+
 def test_the_time_limit_stops_cleanly(moras):
     result = moras("search", *TINY_SEARCH, "--epochs", 10_000, "--time-limit", "1s", "--out", "s")
     assert "Stopped by the time limit" in result.out

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from benchmarks import textbook
 from fpbetter import SkippableBlock
 from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
-from search_spaces.catalog import PUBLISHED_CELLS, REFERENCE_NETWORKS
+from search_spaces.catalog import PUBLISHED_CELLS
 from search_spaces.genome import OPERATIONS
 from search_spaces.kernels import AveragePool, DilatedDepthwiseConv
 from search_spaces.sizes import count_parameters
@@ -20,7 +20,6 @@ def test_published_parameter_counts():
 
     assert count("DARTS") == 3_349_342
     assert (round(count("AdvRush") / 1e6, 1), round(count("RACL") / 1e6, 1)) == (4.2, 3.6)
-    assert count("ResNet-18") == 11_173_962
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -53,14 +52,14 @@ def test_every_operation_works_at_every_size(operation, skeleton):
         logits.sum().backward()
 
 
-@pytest.mark.parametrize("name", [*PUBLISHED_CELLS, *REFERENCE_NETWORKS, "3,0," * 16, "3,1," * 16])
+@pytest.mark.parametrize("name", [*PUBLISHED_CELLS, "ResNet-18", "3,0," * 16, "3,1," * 16])
 def test_every_weight_learns_and_every_branch_can_be_skipped(name):
     model = build(Blueprint(find_architecture(name), 5, 4, 5, stem_stride=2, mean=(0.5,), std=(1,)))
     x = torch.rand(2, 1, 17, 17)
     model(x).sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
     blocks = [module for module in model.modules() if isinstance(module, SkippableBlock)]
-    assert len(blocks) == (8 if name in REFERENCE_NETWORKS else 5)
+    assert len(blocks) == (8 if name == "ResNet-18" else 5)
     model.zero_grad()
     for block in blocks:
         block.active = False

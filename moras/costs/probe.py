@@ -10,7 +10,7 @@ import torch
 from fpbetter import Trainer, perturb
 from fpbetter.attacks import ATTACKS
 from fpbetter.runtime import evaluating
-from moras.tasks import Job
+from moras.jobs import Job
 from moras.workers.pool import Worker
 
 

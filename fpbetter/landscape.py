@@ -1,0 +1,24 @@
+"""The loss around images, which is smooth for a robust model and jagged for a collapsed one."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fpbetter.attacks import named_attack, perturb
+from fpbetter.images import AnyImages
+from fpbetter.runtime import device_of, evaluating
+
+
+def loss_landscape(model: nn.Module, images: AnyImages, epsilon: float, points: int = 11) -> Tensor:
+    """The mean cross-entropy on a grid from -1 to 1 times two perturbations of each image.
+
+    Rows go along PGD-100's, and columns along a Rademacher one of size epsilon.
+    """
+    batch = images.to(device_of(model))
+    x, labels, shares = batch.floats(), batch.labels, torch.linspace(-1, 1, points).tolist()
+    with evaluating(model, seed=0):
+        adversarial = perturb(model, x, labels, named_attack("pgd-100"), epsilon) - x
+        random = epsilon * (2 * torch.randint_like(x, 2) - 1)
+        moved = ((x + a * adversarial + r * random).clamp(0, 1) for a in shares for r in shares)
+        losses = torch.stack([F.cross_entropy(model(point), labels) for point in moved])
+    return losses.view(points, points).cpu()

@@ -1,0 +1,47 @@
+"""Training methods. Each updates the weights from a batch, and returns the logits it trained on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from fpbetter.attacks import Attack, pgd_steps
+from fpbetter.methods import replaying, single_step, subnetworks, thinning
+from fpbetter.methods.step import Step
+
+
+@dataclass(frozen=True)
+class Method:
+    train: Callable[[Step], Tensor]
+    approximate: bool = False  # one of its settings could not be confirmed from its source
+    holds_out: bool = False  # it keeps a batch of the training images to watch
+    final_from: float = 0  # the share of the training before which no epoch may be chosen
+    advised: Mapping[str, float] = field(default_factory=dict)  # fields of a `Recipe`
+
+
+METHODS = {
+    "fp-better": Method(subnetworks.fp_better),
+    "fp-better+": Method(subnetworks.fp_better_plus),
+    "standard": Method(single_step.standard),
+    "fgsm-rs": Method(single_step.fgsm_rs),
+    "n-fgsm": Method(single_step.n_fgsm),
+    "fgsm-ga": Method(single_step.fgsm_ga),
+    "fgsm-ckpt": Method(single_step.fgsm_ckpt),
+    "fastadv+": Method(single_step.fastadv_plus, approximate=True, holds_out=True),
+    "fastadvw": Method(single_step.fastadv_w, approximate=True, holds_out=True),
+    "free": Method(replaying.free),
+    "yopo": Method(replaying.yopo, advised={"learning_rate": 0.04}),
+    "stochastic": Method(thinning.stochastic, approximate=True),
+    "dropout": Method(thinning.dropout, approximate=True),
+    "ticket": Method(thinning.ticket, approximate=True, final_from=thinning.DENSE_SHARE),
+}
+
+
+def named_method(name: str) -> Method:
+    if steps := pgd_steps(name):
+        attack = Attack(steps, 0.5 if steps == 2 else 0.25, random_start=True)
+        return Method(partial(single_step.adversarial_training, attack))
+    if name not in METHODS:
+        raise ValueError(f"unknown method {name!r}; choose from {', '.join(METHODS)}, pgd-K")
+    return METHODS[name]

@@ -1,0 +1,73 @@
+"""What a training method is given, and the moves that methods share."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fpbetter.attacks import ATTACKS, Attack, perturb
+from fpbetter.images import AnyImages
+from fpbetter.recipe import Recipe
+from fpbetter.runtime import fast_logits, frozen
+from fpbetter.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Step:
+    model: nn.Module
+    recipe: Recipe
+    sampler: Sampler
+    optimizer: torch.optim.Optimizer
+    memory: dict[str, Any]  # the method's own tensors and numbers; checkpoints keep them
+    held_out: AnyImages
+    x: Tensor
+    labels: Tensor
+    index: int
+    progress: float  # the share of the training that is done
+
+    @property
+    def epsilon(self) -> float:
+        return self.recipe.epsilon_at(self.progress)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return fast_logits(self.model, x)
+
+    def loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+        smoothing = self.recipe.smoothing
+        return F.cross_entropy(logits, labels, reduction=reduction, label_smoothing=smoothing)
+
+    def noise(self, radius: float = 1) -> Tensor:
+        """Uniform within `radius` epsilons."""
+        return torch.empty_like(self.x).uniform_(-radius * self.epsilon, radius * self.epsilon)
+
+    def attacked(self, attack: Attack = ATTACKS["ffgsm"], *, resizable: bool = True) -> Tensor:
+        # Summed, since a mean's gradient can underflow in half precision.
+        attack = replace(attack, loss=partial(self.loss, reduction="sum"))
+        if resizable and self.recipe.step_size:
+            attack = replace(attack, step_size=self.recipe.step_size)
+        with frozen(self.model):
+            return perturb(self.logits, self.x, self.labels, attack, self.epsilon)
+
+    def gradient_at(self, x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        """The logits at `x`, and the loss's gradient there. `options` go to `autograd.grad`."""
+        point = x.detach().requires_grad_()
+        logits = self.logits(point)
+        loss = self.loss(logits, self.labels, "sum")
+        return logits, torch.autograd.grad(loss, point, **options)[0]
+
+    def ascent(self, gradient: Tensor, step_size: float = 1) -> Tensor:
+        """A signed step of the recipe's size, or else of `step_size` epsilons."""
+        return gradient.sign() * ((self.recipe.step_size or step_size) * self.epsilon)
+
+    def learn(self, logits: Tensor, penalty: Tensor | float = 0) -> Tensor:
+        """Updates the weights, and returns `logits`."""
+        (self.loss(logits, self.labels) + penalty).backward()
+        self.update()
+        return logits
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()

@@ -1,0 +1,42 @@
+"""Single-step training on sampled subnetworks."""
+
+from contextlib import nullcontext
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from fpbetter.attacks import ball
+from fpbetter.methods.step import Step
+from fpbetter.recipe import Recipe
+from fpbetter.runtime import frozen
+
+
+def fp_better(step: Step) -> Tensor:
+    """The inner loop of Algorithm 2 in Jia et al.; `Sampler.adapt` is its temporal rule."""
+    with step.sampler.subnetwork(step.sampler.draw(step.progress)):
+        adversarial = step.attacked()
+        if step.recipe.update == "subnetwork":
+            return step.learn(step.logits(adversarial))
+    return step.learn(step.logits(adversarial))
+
+
+def default_step_size(recipe: Recipe) -> float:
+    return 1.0 if recipe.method == "fp-better+" and (recipe.noise or 0) > 1 else 1.25
+
+
+def fp_better_plus(step: Step) -> Tensor:
+    """Adds a wider start, and a penalty on how far the step moves the logits.
+
+    Its weight averaging and its ramp of epsilon are the recipe's, and serve any method.
+    """
+    noise, weight = step.recipe.noise or 0, step.recipe.logit_penalty or 0
+    with step.sampler.subnetwork(step.sampler.draw(step.progress)):
+        start = (step.x + step.noise(noise)).clamp_(0, 1)
+        with nullcontext() if weight else frozen(step.model):
+            before, gradient = step.gradient_at(start, retain_graph=bool(weight))
+        # Noise beyond the ball only helps if it is not projected away.
+        limits = (0, 1) if noise > 1 else ball(step.x, step.epsilon)
+        after = step.logits(
+            (start + step.ascent(gradient, default_step_size(step.recipe))).clamp(*limits)
+        )
+    return step.learn(after, weight * F.mse_loss(after, before) if weight else 0)

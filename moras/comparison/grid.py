@@ -1,0 +1,113 @@
+"""From a comparison's settings to the rows of its table."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from moras.config import Sources, Values, checked, describe, known, preset_layers, preset_values
+from moras.errors import InputError
+from moras.settings import CHANGEABLE, CompareSettings, RetrainSettings, SearchSettings, Share
+
+Published = dict[str, dict[str, Share] | float]  # each checkpoint's accuracies, and `minutes`
+
+MOST_TRAININGS, DEFAULT_SEEDS = 5000, 3
+VARIABLE = [name for name in RetrainSettings.model_fields if name not in {*CHANGEABLE, "seed"}]
+# Once a user overrides one of a row's own values of these, it is no longer the paper's row.
+IDENTITY = {"arch", "method", "dataset", "epsilon", "mu", "spatial"}
+
+
+@dataclass(frozen=True)
+class Row:
+    settings: Values  # in which it differs from the comparison's own
+    published: Published = field(default_factory=dict)
+    search: Values | None = None  # the settings of a search, whose finalists take its place
+    recommended_only: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    settings: CompareSettings
+    common: Values  # given to every retraining
+    rows: list[Row]
+    seeds: tuple[int, ...]
+    source: str | None  # of the published figures
+    listed: list[Values]  # the rows of a file or preset, as settings.json keeps them
+
+    @classmethod
+    def read(cls, sources: Sources) -> "Grid":
+        given = sources.request(CompareSettings, "compare").given
+        settings = checked(
+            CompareSettings, preset_values(sources.presets, CompareSettings, "compare") | given
+        )
+        axes = {name: getattr(settings, name) for name in ("arch", "method")}
+        axes = {name: values for name, values in axes.items() if values} | _varied(settings.vary)
+        listed, source = _listed_rows(sources)
+        seeds = settings.seeds or tuple(range(settings.seed, settings.seed + DEFAULT_SEEDS))
+        if (count := math.prod(map(len, [*axes.values(), seeds, listed or [{}]]))) > MOST_TRAININGS:
+            raise InputError(f"that is {count:,} trainings; the limit is {MOST_TRAININGS:,}")
+        rows: dict[str, Row] = {}
+        for values, entry in product(product(*axes.values()), listed or [{}]):
+            row = _row(dict(zip(axes, values, strict=True)), entry, axes)
+            rows.setdefault(
+                json.dumps([row.settings, row.search], sort_keys=True, default=str), row
+            )
+        common = {name: v for name, v in given.items() if name in VARIABLE and name not in axes}
+        return cls(settings, common, list(rows.values()), seeds, source, listed)
+
+
+def _varied(texts: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    axes = {}
+    for text in texts:
+        name, _, values = text.partition("=")
+        (name,) = known({name.strip(" -"): values}, VARIABLE, "--vary")
+        axes[name] = tuple(value.strip() for value in values.split(",") if value.strip())
+        if not axes[name]:
+            raise InputError(f"--vary takes a setting and its values, such as {name}=A,B")
+    return axes
+
+
+def _listed_rows(sources: Sources) -> tuple[list[Values], str | None]:
+    """Those of the last preset or file that has any, less what later files or flags override."""
+    presets = preset_layers(sources.presets)
+    layers = [*presets, *sources.layers]
+    place = max((i for i, layer in enumerate(layers) if "rows" in layer), default=None)
+    if place is None:
+        return [], None
+    later = Sources((), tuple(layers[max(place + 1, len(presets)) :]))
+    given = later.request(CompareSettings, "compare").given
+    overridden = {*given, *_varied(given.get("vary", ()))}
+    overridden |= {"search", "finalists"} if "arch" in overridden else set()
+    if not isinstance(layers[place]["rows"], list):
+        raise InputError("rows must be a list of tables, each written as [[rows]]")
+    listed = []
+    for entry in layers[place]["rows"]:
+        entry = known(entry, [*VARIABLE, "published", "search", "finalists"], "[[rows]]")
+        lost = entry.keys() & overridden
+        lost |= {"published"} if lost & IDENTITY else set()
+        listed.append({name: value for name, value in entry.items() if name not in lost})
+    return listed, layers[place].get("source")
+
+
+def _row(cell: Values, entry: Values, axes: dict[str, Any]) -> Row:
+    own = cell | {name: value for name, value in entry.items() if name in VARIABLE}
+    search = entry.get("search")
+    if search is not None:
+        search = known(search, list(SearchSettings.model_fields), "a row's search")
+        own.pop("arch", None)
+    elif "arch" not in own:
+        raise InputError("give --arch, such as DARTS,ResNet-18, or a preset with rows")
+    if entry.get("finalists", "all") not in ("all", "recommended"):
+        raise InputError(f"a row's finalists are all or recommended, not {entry['finalists']!r}")
+    try:
+        published = TypeAdapter(Published).validate_python(entry.get("published", {}))
+    except ValidationError as error:
+        raise InputError(f"in a row's published figures, {describe(error)}") from None
+    is_split = any(len(values) > 1 for name, values in axes.items() if name not in entry)
+    settings = checked(RetrainSettings, own).model_dump(include=set(own))
+    return Row(
+        settings, {} if is_split else published, search, entry.get("finalists") == "recommended"
+    )

@@ -1,0 +1,161 @@
+"""A comparison's results as one table, with a line for each row and checkpoint."""
+
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from fpbetter.methods import named_method
+from moras import terminal
+from moras.comparison.grid import Published
+from moras.config import Values
+from moras.stages.finishing import Outcome
+
+CHECKPOINTS = ("best", "last")
+APPROXIMATE = "†"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the grid, with an outcome for each seed."""
+
+    identity: Values  # its architecture's name, its method, and whatever else differs between rows
+    published: Published
+    outcomes: list[Outcome]
+
+    @property
+    def approximate(self) -> bool:
+        return named_method(self.identity["method"]).approximate
+
+    @property
+    def texts(self) -> dict[str, str]:
+        texts = {name: _text(name, value) for name, value in self.identity.items()}
+        return texts | {"method": texts["method"] + (APPROXIMATE if self.approximate else "")}
+
+    @property
+    def minutes(self) -> list[float]:
+        return [outcome.training_seconds / 60 for outcome in self.outcomes if outcome.history]
+
+    def accuracies(self, checkpoint: str) -> dict[str, list[float]]:
+        """Over the seeds that gave a model."""
+        found: dict[str, list[float]] = {}
+        for result in (o.results[checkpoint] for o in self.outcomes if checkpoint in o.results):
+            for name, share in (result["accuracy"] | {"worst case": result["worst_case"]}).items():
+                found.setdefault(name, []).append(share)
+        return found
+
+
+def _text(name: str, value: Any) -> str:
+    if name == "epsilon":
+        return terminal.in_255ths(value)
+    return (
+        ",".join(value) if isinstance(value, tuple) else "default" if value is None else str(value)
+    )
+
+
+def labels_of(entries: list[Entry]) -> list[str]:
+    """For a legend: only what tells the entries apart."""
+    texts = [entry.texts for entry in entries]
+    differing = [name for name in texts[0] if len({text[name] for text in texts}) > 1] or ["method"]
+    return [
+        ", ".join(text[n] if n in ("arch", "method") else f"{n} {text[n]}" for n in differing)
+        for text in texts
+    ]
+
+
+def robustness_scores(entries: list[Entry], checkpoint: str) -> list[float | None]:
+    """MORAS's: the sum over attacks of an accuracy's z-score, among rows with its data and ε."""
+    means = [{n: fmean(v) for n, v in entry.accuracies(checkpoint).items()} for entry in entries]
+    threats = [(entry.identity.get("dataset"), entry.identity.get("epsilon")) for entry in entries]
+    scores: list[float | None] = []
+    for own, threat in zip(means, threats, strict=True):
+        peers = [
+            mean for mean, other in zip(means, threats, strict=True) if mean and other == threat
+        ]
+        attacks = [
+            n for n in own if n not in ("clean", "worst case") and all(n in p for p in peers)
+        ]
+        if not attacks or len(peers) < 2:
+            scores.append(None)
+            continue
+        columns = {name: [peer[name] for peer in peers] for name in attacks}
+        scores.append(sum((own[n] - fmean(c)) / (stdev(c) or 1) for n, c in columns.items()))
+    return scores
+
+
+@dataclass(frozen=True)
+class Line:
+    entry: Entry
+    checkpoint: str
+    robustness: float | None
+
+    @property
+    def published(self) -> dict[str, float]:
+        figures, minutes = (self.entry.published.get(key) for key in (self.checkpoint, "minutes"))
+        found = dict(figures) if isinstance(figures, dict) else {}
+        return found | ({"minutes": minutes} if found and isinstance(minutes, float) else {})
+
+    def texts(self) -> dict[str, str]:
+        entry, accuracies = self.entry, self.entry.accuracies(self.checkpoint)
+        seeds = f"{len(accuracies.get('clean', []))}/{len(entry.outcomes)}"
+        texts = entry.texts | {"checkpoint": self.checkpoint, "seeds": seeds}
+        texts |= {name: terminal.spread(each).rstrip("%") for name, each in accuracies.items()}
+        texts["robustness"] = "" if self.robustness is None else f"{self.robustness:.2f}"
+        texts["minutes"] = f"{fmean(entry.minutes):.2f}" if entry.minutes else ""
+        for name, value in self.published.items():
+            texts[f"published {name}"] = f"{value:g}" if name == "minutes" else f"{100 * value:.2f}"
+        return texts
+
+    def numbers(self) -> Values:
+        entry, accuracies = self.entry, self.entry.accuracies(self.checkpoint)
+        values = entry.identity | {"approximate": entry.approximate, "checkpoint": self.checkpoint}
+        values |= {"seeds": len(accuracies.get("clean", [])), "robustness": self.robustness}
+        for name, each in (accuracies | {"minutes": entry.minutes}).items():
+            values[name] = fmean(each) if each else None
+            values[f"{name} sd"] = stdev(each) if len(each) > 1 else None
+        return values | {f"published {name}": value for name, value in self.published.items()}
+
+
+def lines_of(entries: list[Entry]) -> list[Line]:
+    scores = {checkpoint: robustness_scores(entries, checkpoint) for checkpoint in CHECKPOINTS}
+    return [Line(e, name, scores[name][i]) for i, e in enumerate(entries) for name in CHECKPOINTS]
+
+
+def each_run(entries: list[Entry]) -> list[Values]:
+    return [
+        entry.identity
+        | {"seed": outcome.retraining.settings.seed, "checkpoint": checkpoint}
+        | outcome.results.get(checkpoint, {}).get("accuracy", {})
+        | {"minutes": outcome.training_seconds / 60, "problem": outcome.problem}
+        | {"folder": f"models/{outcome.retraining.folder.path.name}"}
+        for entry in entries
+        for outcome in entry.outcomes
+        for checkpoint in CHECKPOINTS
+    ]
+
+
+def footnotes(entries: list[Entry], source: str | None) -> list[str]:
+    results = [result for e in entries for o in e.outcomes for result in o.results.values()]
+    notes = []
+    if results:
+        split = "test" if results[0]["split"] == "test" else "validation"
+        counts = sorted({(n, count) for r in results for n, count in r["attack_images"].items()})
+        images = max(result["images"] for result in results)
+        fewer = "".join(f"; {name} on {count:,}" for name, count in counts if count < images)
+        notes.append(
+            f"Accuracy in %, mean ± deviation over seeds, on {images:,} {split} images{fewer}."
+        )
+        notes.append(f"Minutes are of training alone, on {results[0]['hardware']}.")
+    if any(entry.approximate for entry in entries):
+        notes.append(
+            f"{APPROXIMATE} An approximation: one of the method's settings is unconfirmed."
+        )
+    if any(entry.published for entry in entries):
+        notes.append(
+            f"Published figures were not measured here. They are from {source or 'the rows'}."
+        )
+    for label, entry in zip(labels_of(entries), entries, strict=True):
+        failed = [outcome for outcome in entry.outcomes if outcome.problem]
+        notes += [
+            f"Left out: {label}, seed {o.retraining.settings.seed}: {o.problem}." for o in failed
+        ]
+    return notes

@@ -1,0 +1,33 @@
+"""Figures, drawn without a display and saved as vector files."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from moras.storage.files import write_bytes
+
+STYLE: Any = {
+    "text.parse_math": False,  # a dollar in a name is a dollar
+    "svg.hashsalt": "moras",  # with no date either, equal results give equal files
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+    "figure.constrained_layout.use": True,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": "small",
+}
+UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def save(folder: Path, name: str, draw: Callable[[Figure], None]) -> None:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((6.4, 4))
+        draw(figure)
+        for suffix, metadata in UNDATED.items():
+            content = io.BytesIO()
+            figure.savefig(content, format=suffix, metadata=metadata)
+            write_bytes(folder / "figures" / f"{name}.{suffix}", content.getvalue())

@@ -1,0 +1,69 @@
+"""Tables as CSV, Markdown and LaTeX. Whatever text a cell holds stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "±": r"$\pm$",
+    "†": r"$\dagger$",
+    "\n": " ",
+}
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Every row's keys, the fullest row's first."""
+    return list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
+
+
+def cells_of(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
+    """The header, then the rows."""
+    header = columns_of(rows)
+    return [header, *([row.get(name, "") for name in header] for row in rows)]
+
+
+def _not_a_formula(value: Any) -> Any:
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    text, header = io.StringIO(), columns_of(rows)
+    lines: list[list[Any]] = [header, *([row.get(name) for name in header] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_not_a_formula, line) for line in lines)
+    return text.getvalue()
+
+
+def as_markdown(rows: Sequence[Mapping[str, str]], notes: Sequence[str]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", text).replace("\n", " ")
+
+    header, *lines = (f"| {' | '.join(map(escaped, cells))} |" for cells in cells_of(rows))
+    rule = "|---" * len(columns_of(rows)) + "|"
+    return "\n".join([header, rule, *lines, *(f"\n{escaped(note)}" for note in notes), ""])
+
+
+def as_latex(rows: Sequence[Mapping[str, str]], notes: Sequence[str]) -> str:
+    """It needs the booktabs package."""
+    table = str.maketrans(LATEX)
+    header, *lines = (
+        " & ".join(c.translate(table) for c in row) + r" \\" for row in cells_of(rows)
+    )
+    opening = [
+        r"\begin{table}",
+        rf"\begin{{tabular}}{{{'l' * len(columns_of(rows))}}}",
+        r"\toprule",
+    ]
+    caption = rf"\caption{{{' '.join(notes).translate(table)}}}"
+    closing = [r"\bottomrule", r"\end{tabular}", caption, r"\end{table}", ""]
+    return "\n".join([*opening, header, r"\midrule", *lines, *closing])

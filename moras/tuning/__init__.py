@@ -1,0 +1,1 @@
+"""Tuning FP-Better's settings for one architecture, on validation images."""

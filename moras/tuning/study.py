@@ -1,0 +1,143 @@
+"""A tuning's trials. The journal is the truth, and Optuna's studies are rebuilt from it.
+
+Trial i is chosen, and pruned, by trials 0..i-lag alone. So a kill or a change of workers alters
+no value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+import optuna
+from optuna.distributions import BaseDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from fpbetter import Recipe
+from fpbetter.methods.subnetworks import default_step_size
+from fpbetter.runtime import derive_seed
+from moras.errors import InputError, RunError, one_line
+from moras.storage.files import Lines
+
+Params = dict[str, float]
+
+STUDY_FILE, STUDY_NAME = "study.db", "moras"
+RANDOM_TRIALS, FEWEST_TO_PRUNE_BY, HOPELESS_GAP = 4, 2, 0.03
+STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+@dataclass(frozen=True)
+class Trial:
+    index: int
+    params: Params
+    state: str  # complete, pruned or failed
+    value: float  # the best of `scores`
+    scores: list[float]  # each epoch's validation accuracy under PGD-10; 0 if it was unfit
+    seconds: float
+
+
+def epochs_in_which_mu_acts(recipe: Recipe) -> float:
+    """The temporal rule first compares the second epoch with the first."""
+    return recipe.epochs * recipe.sampled_share - 2
+
+
+def is_hopeless(scores: Sequence[float], epochs: int, earlier: Sequence[Trial]) -> bool:
+    """From half time on, if it is well behind where the median complete trial stood."""
+    done, complete = len(scores), [trial for trial in earlier if trial.state == "complete"]
+    if not epochs / 2 <= done < epochs or len(complete) < FEWEST_TO_PRUNE_BY:
+        return False
+    return max(scores) < median(max(trial.scores[:done]) for trial in complete) - HOPELESS_GAP
+
+
+class Study:
+    def __init__(self, folder: Path, recipe: Recipe, names: Sequence[str]) -> None:
+        self.folder, self.seed = folder, recipe.seed
+        defaults = asdict(recipe) | {"step_size": recipe.step_size or default_step_size(recipe)}
+        self.default: Params = {name: defaults[name] for name in names}
+        # A short training needs a larger mu to move p_min as far.
+        most_mu = min(0.5, max(0.1, 1 / epochs_in_which_mu_acts(recipe)))
+        rates = (recipe.learning_rate / 4, recipe.learning_rate * 4)
+        ranges = {
+            "mu": (0, most_mu),
+            "p_min": (0.2, 0.9),
+            "step_size": (0.5, 2),
+            "learning_rate": rates,
+        }
+        self.distributions: dict[str, BaseDistribution] = {
+            name: FloatDistribution(
+                min(value, *ranges[name]), max(value, *ranges[name]), log=name == "learning_rate"
+            )
+            for name, value in self.default.items()
+        }
+        self._asked, self._finished = Lines(folder / "asked.jsonl"), Lines(folder / "trials.jsonl")
+        try:
+            self.asked: list[Params] = [line["params"] for line in self._asked.values]
+            self.trials = {line["index"]: Trial(**line) for line in self._finished.values}
+        except (KeyError, TypeError) as error:
+            raise InputError(f"the journal in {folder} is damaged: {error!r}") from None
+
+    def first(self, count: int) -> list[Trial] | None:
+        """The first `count` trials, if they have all ended."""
+        indices = range(max(0, count))
+        return [self.trials[i] for i in indices] if self.trials.keys() >= set(indices) else None
+
+    def ask(self, earlier: Sequence[Trial]) -> None:
+        """The first trial is the default."""
+        index, params = len(self.asked), self.default
+        if index:
+            seed = derive_seed(self.seed, index)
+            sampler = optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=seed)
+            study = optuna.create_study(direction="maximize", sampler=sampler)
+            study.add_trials(map(self._frozen, earlier))
+            params = study.ask(self.distributions).params
+        self._asked.append({"index": index, "params": params})
+        self.asked.append(params)
+
+    def tell(self, trial: Trial) -> None:
+        self._finished.append(asdict(trial))
+        self.trials[trial.index] = trial
+        self.export()
+
+    def export(self) -> None:
+        """Brings the database for Optuna's own tools up to date."""
+        path = self.folder / STUDY_FILE
+        try:
+            if not path.exists():  # a kill while the tables are made must not leave half of them
+                partial = path.with_name(f".{path.name}.partial")
+                partial.unlink(missing_ok=True)
+                self._add_missing(partial)
+                partial.replace(path)
+            self._add_missing(path)
+        except Exception as error:  # SQLAlchemy's and Optuna's, for a full disk or a damaged file
+            raise RunError(
+                f"cannot write {path} ({one_line(error)}); removing it loses nothing, "
+                "and the same command continues"
+            ) from None
+
+    def _add_missing(self, path: Path) -> None:
+        url = URL.create("sqlite", database=str(path)).render_as_string()
+        storage = optuna.storages.RDBStorage(url)
+        try:
+            study = optuna.create_study(
+                storage=storage, study_name=STUDY_NAME, direction="maximize", load_if_exists=True
+            )
+            index = len(study.get_trials(deepcopy=False))
+            while index in self.trials:
+                study.add_trial(self._frozen(self.trials[index]))
+                index += 1
+        finally:
+            storage.remove_session()
+            storage.engine.dispose()
+
+    def _frozen(self, trial: Trial) -> FrozenTrial:
+        return optuna.create_trial(
+            state=STATES[trial.state],
+            value=None if trial.state == "failed" else trial.value,
+            params=trial.params,
+            distributions=self.distributions,
+            intermediate_values=dict(enumerate(trial.scores, 1)),
+            user_attrs={"training_seconds": trial.seconds},
+        )
