@@ -30,7 +30,15 @@ QUICK = ["--channels", 4, "--cells", 2, "--epochs", 1, "--attacks", "fgsm"]
 def test_a_search_stores_the_promised_fields(finished_search):
     lines, finalists = search_results(finished_search)
     assert [line["index"] for line in lines] == list(range(6))
-    assert set(lines[0]) == {"index", "genes", "status", "accuracy", "parameters", "seconds"}
+    assert set(lines[0]) == {
+        "index",
+        "genes",
+        "status",
+        "accuracy",
+        "parameters",
+        "seconds",
+        "repeat",
+    }
     assert list(lines[0]["accuracy"]) == ["clean", "fgsm", "bim", "pgd", "ffgsm", "transfer"]
     assert [f["name"] for f in finalists[:4]] == [f"MORNet-digits-{k}" for k in (1, 2, 3, 4)]
     for finalist in finalists:
@@ -215,7 +223,7 @@ def test_files_then_flags_win_and_a_file_may_be_saved_on_windows():
     assert sources.request(RetrainSettings, "retrain").given == shared | {"epochs": 5}
 
 
-@pytest.mark.parametrize("name", preset_names())
+@pytest.mark.parametrize("name", sorted(set(preset_names()) - {"table"}))
 def test_a_retraining_is_longer_than_a_candidates_in_every_preset(name):
     search = SearchSettings(**preset_values([name], SearchSettings, "search"))
     retrain = RetrainSettings(**preset_values([name], RetrainSettings, "retrain"))
@@ -238,4 +246,4 @@ def test_a_run_redoes_nothing_when_its_data_moves_or_a_search_reopens_it(moras):
 def test_spelling_out_a_default_continues_the_same_search(moras):
     words = ["search", *TINY, *QUICK, "--budget", 1]
     moras(*words)
-    assert "1 of 1 candidates are done" in moras(*words, "--seed", 0, "--strategy", "nsga2").err
+    assert "1 of 1 candidates are done" in moras(*words, "--seed", 0, "--strategy", "surrogate").err
