@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("tables", nargs="+", metavar="FILE:N", help="a table, and its budget N")
     parser.add_argument("--attack", default="pgd")
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--noise", type=float, default=0, help="deviation of what strategies see")
     parser.add_argument("--jobs", type=int, default=-1)
     parser.add_argument("--figure", type=Path, default=Path("search.svg"))

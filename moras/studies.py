@@ -50,7 +50,7 @@ def compare_command(sources: Sources, out: Path | None, *, dry_run: bool) -> Non
         print_costs(comparison.context, lambda: _comparison_costs(comparison))
         return
     comparison.carry_out()
-    terminal.say(f"The tables and figures are in {comparison.folder.path}")
+    terminal.say(f"The tables and figures are in {comparison.results}")
 
 
 def _comparison_costs(comparison: Comparison) -> list[Estimate]:

@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,11 +39,26 @@ def find_space(name: str) -> Space:
         if not (isinstance(kind, type) and issubclass(kind, Space)):
             raise TypeError("it is not a subclass of search_spaces.Space")
         space = kind()
-        if not space.choices or not all(isinstance(n, int) and n > 0 for n in space.choices):
-            raise TypeError("its choices must be positive integers, one for each gene")
+        _check_contract(space)
     except Exception as error:  # a user's module can raise anything
         raise ValueError(f"cannot use the space {name}: {type(error).__name__}: {error}") from None
     return space
+
+
+def _check_contract(space: Space) -> None:
+    if not space.choices or not all(isinstance(n, int) and n > 0 for n in space.choices):
+        raise TypeError("its choices must be positive integers, one for each gene")
+    rng = np.random.default_rng(0)
+    genomes = [*space.smallest(), *(space.canonical(space.random(rng)) for _ in range(50))]
+    for genes in genomes:
+        if type(genes) is not tuple or {type(gene) for gene in genes} != {int}:
+            raise TypeError(f"canonical and smallest must give tuples of plain ints, not {genes!r}")
+        space.validate(genes)
+    features = [np.array(space.features(genes), float) for genes in genomes]
+    if {row.shape for row in features} != {(features[0].size or 1,)} or not np.isfinite(
+        features
+    ).all():
+        raise TypeError("features must give the same count of finite numbers for every genome")
 
 
 def is_genes(text: str) -> bool:

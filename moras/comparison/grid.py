@@ -11,13 +11,15 @@ from pydantic import TypeAdapter, ValidationError
 from moras.config import Sources, Values, checked, describe, known, preset_layers, preset_values
 from moras.errors import InputError
 from moras.settings import CHANGEABLE, CompareSettings, RetrainSettings, SearchSettings, Share
+from moras.storage.folder import EVALUATION_SETTINGS
 
 Published = dict[str, dict[str, Share] | float]  # each checkpoint's accuracies, and `minutes`
 
 MOST_TRAININGS, DEFAULT_SEEDS = 5000, 3
-VARIABLE = [name for name in RetrainSettings.model_fields if name not in {*CHANGEABLE, "seed"}]
+COMMON = [name for name in RetrainSettings.model_fields if name not in {*CHANGEABLE, "seed"}]
+VARIABLE = [name for name in COMMON if name not in EVALUATION_SETTINGS]
 # Once a user overrides one of a row's own values of these, it is no longer the paper's row.
-IDENTITY = {"arch", "method", "dataset", "epsilon", "mu", "spatial"}
+IDENTITY = {"arch", "dataset", "epsilon", "mu", "spatial"}
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,39 @@ class Grid:
             CompareSettings, preset_values(sources.presets, CompareSettings, "compare") | given
         )
         axes = {name: getattr(settings, name) for name in ("arch", "method")}
-        axes = {name: values for name, values in axes.items() if values} | _varied(settings.vary)
+        axes = {name: values for name, values in axes.items() if values}
+        for name, values in _varied(settings.vary).items():
+            if "vary" in given or name not in given:  # a flag overrides what a preset varies
+                axes[name] = values
         listed, source = _listed_rows(sources)
         seeds = settings.seeds or tuple(range(settings.seed, settings.seed + DEFAULT_SEEDS))
         if (count := math.prod(map(len, [*axes.values(), seeds, listed or [{}]]))) > MOST_TRAININGS:
             raise InputError(f"that is {count:,} trainings; the limit is {MOST_TRAININGS:,}")
         rows: dict[str, Row] = {}
-        for values, entry in product(product(*axes.values()), listed or [{}]):
-            row = _row(dict(zip(axes, values, strict=True)), entry, axes)
+        for cell, entry in product(product(*axes.values()), listed or [{}]):
+            row = _row(dict(zip(axes, cell, strict=True)), entry, axes)
             rows.setdefault(
                 json.dumps([row.settings, row.search], sort_keys=True, default=str), row
             )
-        common = {name: v for name, v in given.items() if name in VARIABLE and name not in axes}
+        common = {name: v for name, v in given.items() if name in COMMON and name not in axes}
         return cls(settings, common, list(rows.values()), seeds, source, listed)
 
 
+def _of_training(table: Any, where: str, *others: str) -> Values:
+    values = known(table, [*COMMON, *others], where)
+    if names := values.keys() & EVALUATION_SETTINGS:
+        raise InputError(f"all rows are evaluated alike, so {min(names)} cannot be in {where}")
+    return values
+
+
 def _varied(texts: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
-    axes = {}
+    axes: dict[str, tuple[str, ...]] = {}
     for text in texts:
         name, _, values = text.partition("=")
-        (name,) = known({name.strip(" -"): values}, VARIABLE, "--vary")
-        axes[name] = tuple(value.strip() for value in values.split(",") if value.strip())
+        (name,) = _of_training({name.strip(" -"): values}, "--vary")
+        axes[name] = axes.get(name, ()) + tuple(
+            value.strip() for value in values.split(",") if value.strip()
+        )
         if not axes[name]:
             raise InputError(f"--vary takes a setting and its values, such as {name}=A,B")
     return axes
@@ -85,9 +99,9 @@ def _listed_rows(sources: Sources) -> tuple[list[Values], str | None]:
         raise InputError("rows must be a list of tables, each written as [[rows]]")
     listed = []
     for entry in layers[place]["rows"]:
-        entry = known(entry, [*VARIABLE, "published", "search", "finalists"], "[[rows]]")
+        entry = _of_training(entry, "[[rows]]", "published", "search", "finalists")
         lost = entry.keys() & overridden
-        lost |= {"published"} if lost & IDENTITY else set()
+        lost |= {"published"} if lost & IDENTITY or "method" in overridden else set()
         listed.append({name: value for name, value in entry.items() if name not in lost})
     return listed, layers[place].get("source")
 

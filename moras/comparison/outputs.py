@@ -48,10 +48,12 @@ def draw_results(folder: Path, entries: list[Entry], *, landscape: bool) -> None
         figures.save(folder, f"time-{attack.replace(' ', '-')}", draw)
     if landscape:
         first = {
-            n: next((o for o in e.outcomes if not o.problem), None) for n, e in labelled.items()
+            n: next((o for o in e.outcomes if "last" in o.results), None)
+            for n, e in labelled.items()
         }
         losses = {label: _landscape(outcome) for label, outcome in first.items() if outcome}
-        figures.save(folder, "landscapes", partial(training.loss_landscapes, losses=losses))
+        if losses:
+            figures.save(folder, "landscapes", partial(training.loss_landscapes, losses=losses))
 
 
 def _landscape(outcome: Outcome) -> list[list[float]]:

@@ -125,7 +125,10 @@ def each_run(entries: list[Entry]) -> list[Values]:
         entry.identity
         | {"seed": outcome.retraining.settings.seed, "checkpoint": checkpoint}
         | outcome.results.get(checkpoint, {}).get("accuracy", {})
-        | {"minutes": outcome.training_seconds / 60, "problem": outcome.problem}
+        | {
+            "minutes": outcome.training_seconds / 60,
+            "problem": outcome.problem or outcome.other_problem,
+        }
         | {"folder": f"models/{outcome.retraining.folder.path.name}"}
         for entry in entries
         for outcome in entry.outcomes
@@ -154,8 +157,9 @@ def footnotes(entries: list[Entry], source: str | None) -> list[str]:
             f"Published figures were not measured here. They are from {source or 'the rows'}."
         )
     for label, entry in zip(labels_of(entries), entries, strict=True):
-        failed = [outcome for outcome in entry.outcomes if outcome.problem]
-        notes += [
-            f"Left out: {label}, seed {o.retraining.settings.seed}: {o.problem}." for o in failed
-        ]
+        for outcome in entry.outcomes:
+            if problem := outcome.problem or outcome.other_problem:
+                notes.append(
+                    f"Left out: {label}, seed {outcome.retraining.settings.seed}: {problem}."
+                )
     return notes

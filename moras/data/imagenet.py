@@ -17,7 +17,7 @@ class ImageNet(ClassFolders):
         self.top, inner = root, root / self.inner_folder
         super().__init__(inner if inner.is_dir() else root, size, stream)
         if not self.classes:
-            raise InputError(f"{root} holds no train/<class>/ folders; see --data-dir")
+            raise InputError(f"{root} holds no train/<class>/ folders, and no {self.inner_folder}")
 
     @cached_property
     def sizing(self) -> Sizing:

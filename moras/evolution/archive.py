@@ -9,7 +9,7 @@ from pymoo.indicators.hv import HV
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
 from moras.evolution.objectives import Objectives
-from moras.evolution.repeats import averaged
+from moras.evolution.repeats import FEWEST_LEADERS, averaged
 from moras.settings import SearchSettings
 from moras.storage.journal import Candidate
 from search_spaces import Genes
@@ -49,14 +49,15 @@ class Archive:
 def archive_of(candidates: Sequence[Candidate], settings: SearchSettings, family: str) -> Archive:
     """The finalists are the front by ascending f2, filled up to four from the next fronts.
 
-    Genomes that were repeated come first, since a single training's lead may be luck.
+    Once four genomes were repeated, such come first, since a single training's lead may be luck.
     """
     objectives = Objectives.calibrated(candidates, settings)
     fit = [candidate for candidate in averaged(candidates) if candidate.fit]
     if not fit:
         return Archive(objectives, 0.0, [])
     values, ranked = np.array([objectives.of(c) for c in fit]), objectives.matrix(fit)
-    repeated = np.array([candidate.repeat > 0 for candidate in fit])
+    enough = sum(candidate.repeat == 1 for candidate in candidates) >= FEWEST_LEADERS
+    repeated = np.array([enough and candidate.repeat > 0 for candidate in fit])
     fronts = [
         sorted(rows[front].tolist(), key=lambda row: (values[row, 1], row))
         for rows in (np.flatnonzero(repeated), np.flatnonzero(~repeated))

@@ -11,7 +11,7 @@ from search_spaces import Genes, Space
 
 MOST_LISTED_GENOMES = 1_000_000
 DRAWS = 1000  # before what is left of a space is listed, or else taken to be nothing
-REJECTIONS = 10  # before genomes that are too large are shrunk instead
+SHRUNK = range(10, 100)  # which of the genomes that turn out too large are shrunk
 
 
 def is_listable(space: Space) -> bool:
@@ -37,7 +37,7 @@ class Domain:
         for rejected, genes in enumerate(filter(is_open, genomes)):
             if self.fits(genes):
                 return genes
-            if rejected >= REJECTIONS and is_open(shrunk := self._shrunk(genes, rng)):
+            if rejected in SHRUNK and is_open(shrunk := self._shrunk(genes, rng)):
                 return shrunk
         return None
 

@@ -9,7 +9,7 @@ from sklearn.tree import ExtraTreeRegressor
 Matrix = NDArray[np.float64]
 
 ALL = slice(None)
-FENCE = 3  # two deviations, if the errors were normal
+FENCE = 4.5  # three deviations, if the errors were normal
 TREES, FEATURES_A_SPLIT, TREE_SHARE = 24, 0.3, 1 / 3
 LENGTH_SCALE = 2  # in mean distances between the known networks
 NOISE_LEVELS = np.geomspace(0.001, 3, 8)  # as shares of the signal's variance
@@ -68,5 +68,7 @@ def _gaussian_process(known: Matrix, values: Matrix, asked: Matrix) -> tuple[Mat
         likeliest = (np.log(signal) + np.log(variances).mean(1)).argmin()
         precision = 1 / variances[likeliest]
         means.append(across @ (target * precision))
-        deviations.append(np.sqrt(signal[likeliest] * (1 - across**2 @ precision).clip(1e-6)))
+        # With the noise, which is all that sets a network apart from those just like it.
+        unexplained = (1 - across**2 @ precision).clip(0) + NOISE_LEVELS[likeliest]
+        deviations.append(np.sqrt(signal[likeliest] * unexplained))
     return np.stack(means, 1), np.stack(deviations, 1)

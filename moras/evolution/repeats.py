@@ -17,8 +17,8 @@ SMALLEST_BUDGET, FEWEST_LEADERS = 16, 4
 
 def repeats_in(settings: SearchSettings) -> int:
     """How many of the budget's trainings are repeats."""
-    applies = settings.budget >= SMALLEST_BUDGET and not settings.table
-    return int(settings.repeat_share * settings.budget) if applies else 0
+    applies = settings.repeat_share and settings.budget >= SMALLEST_BUDGET and not settings.table
+    return max(FEWEST_LEADERS, int(settings.repeat_share * settings.budget)) if applies else 0
 
 
 def results_before_repeats(asked: Sequence[Genes]) -> int:

@@ -28,6 +28,7 @@ def schedule(
     """
     settings, asked = strategy.settings, journal.asked
     budget, seen = settings.budget, Counter[Genes]()
+    distinct = max(len(first), budget - repeats_in(settings))
 
     def start(index: int, genes: Genes) -> None:
         if index not in journal.results:
@@ -41,7 +42,7 @@ def schedule(
         while len(unbroken) in journal.results:
             unbroken.append(journal.results[len(unbroken)])
         while pool.has_room and (index := len(asked)) < budget:
-            repeats = len(seen) >= max(len(first), settings.budget - repeats_in(settings))
+            repeats = len(seen) >= distinct
             needed = results_before_repeats(asked) if repeats else strategy.results_needed(index)
             if needed > len(unbroken):
                 break
@@ -50,9 +51,10 @@ def schedule(
             genes = genes or domain.choose(
                 first[index:] or strategy.proposals(asked, results, rng), seen, rng
             )
-            if genes is None:
-                budget = index
-                break
+            if genes is None:  # no new one is left, so only the repeats are
+                distinct = len(seen)
+                budget = min(budget, distinct + repeats_in(settings)) if seen and not repeats else 0
+                continue
             journal.ask(genes)
             start(index, genes)
         if not pool.unfinished:

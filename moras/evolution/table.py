@@ -1,24 +1,48 @@
 """A table of measured accuracies, which stands in for training."""
 
 import csv
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import nn
+
 from moras.errors import InputError
 from moras.evolution.domain import MOST_LISTED_GENOMES, is_listable
-from moras.storage.files import short_hash
-from search_spaces import Genes, Space
+from search_spaces import Blueprint, Genes, Space
 
 MOST_BYTES = 200_000_000
 
 
+class _AsListed(Space):
+    """A space in which a class of equivalent genomes is named by the member that was measured."""
+
+    def __init__(self, space: Space, listed: dict[Genes, Genes]) -> None:
+        self.space, self.listed, self.choices = space, listed, space.choices
+
+    def network(self, genes: Genes, blueprint: Blueprint) -> nn.Module:
+        return self.space.network(genes, blueprint)
+
+    def canonical(self, genes: Genes) -> Genes:
+        genes = self.space.canonical(genes)
+        return self.listed.get(genes, genes)
+
+    def features(self, genes: Genes) -> Sequence[float]:
+        return self.space.features(genes)
+
+    def smallest(self) -> list[Genes]:
+        return self.space.smallest()
+
+
 @dataclass(frozen=True)
 class Table:
+    space: Space
     columns: tuple[str, ...]  # besides genes and clean
-    rows: dict[Genes, dict[str, float]]  # by canonical genes
+    rows: dict[Genes, dict[str, float]]  # by genes that are canonical in `space`
 
     @classmethod
-    def read(cls, path: Path, space: Space) -> "Table":
+    def read(cls, path: Path, space: Space, wanted: Collection[str] = ()) -> "Table":
+        """If some attacks are `wanted`, other columns may hold anything."""
         if not is_listable(space):
             raise InputError(
                 f"--table needs a space of at most {MOST_LISTED_GENOMES:,} genomes, such as nb201"
@@ -32,6 +56,9 @@ class Table:
             )
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise InputError(f"{path} has two columns named {repeated[0]}")
+        if missing := [name for name in wanted if name not in names]:
+            raise InputError(f"{path} has no column {missing[0]}, only {', '.join(names)}")
+        names = [n if not wanted or n in ("genes", "clean", *wanted) else "" for n in names]
         found: dict[Genes, dict[str, float]] = {}
         for number, cells in lines:
             try:
@@ -43,12 +70,10 @@ class Table:
         if not found:
             raise InputError(f"{path} has no rows")
         # Where equivalent genomes were measured apart, the canonical one's own row counts.
-        rows = {space.canonical(genes): found[genes] for genes in sorted(found, reverse=True)}
-        rows = {genes: found.get(genes, accuracy) for genes, accuracy in rows.items()}
-        return cls(tuple(name for name in names if name not in ("", "genes", "clean")), rows)
-
-    def fingerprint(self) -> str:
-        return short_hash(sorted(self.rows.items()))
+        listed = {space.canonical(genes): genes for genes in sorted(found, reverse=True)}
+        listed = {key: key if key in found else genes for key, genes in listed.items()}
+        columns = tuple(name for name in names if name not in ("", "genes", "clean"))
+        return cls(_AsListed(space, listed), columns, {g: found[g] for g in listed.values()})
 
 
 def _read_lines(path: Path) -> list[tuple[int, list[str]]]:
@@ -71,7 +96,11 @@ def _row(names: list[str], cells: list[str], space: Space) -> tuple[Genes, dict[
     values.pop("", None)
     text = values.pop("genes")
     # A spreadsheet takes the genes for a number, and drops their leading zeros.
-    genes = space.parse(text.zfill(len(space.choices)) if text.isdecimal() else text)
+    digits = text.removesuffix(".0")
+    try:
+        genes = space.parse(digits.zfill(len(space.choices)) if digits.isdecimal() else text)
+    except ValueError as error:
+        raise ValueError(f"in {text!r}, {error}") from None
     return genes, {name: _accuracy(name, cell) for name, cell in values.items()}
 
 

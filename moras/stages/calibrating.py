@@ -110,6 +110,7 @@ class Calibration:
     def _train(self, missing: dict[str, Job]) -> None:
         attacks, journal = self.trainings.resolved.settings.attacks, self.journal
         pool, total = self.trainings.pool(self.team, self.folder.path), len(self.jobs)
+        failures = []
         with terminal.watching(pool, "Calibrating", total, total - len(missing)) as progress:
             for name, job in missing.items():
                 pool.submit(name, TrainCandidate(0, job, attacks, worst=True))
@@ -117,10 +118,12 @@ class Calibration:
                 name, result = pool.next_result()
                 line = {"name": name, "method": missing[name].recipe.method}
                 if isinstance(result, Failure):
-                    journal.append(line | {"status": f"failed: {result.reason}", "accuracy": {}})
-                    progress.finish(1, f"{name} failed: {result.reason}")
+                    failures.append(f"{name} failed: {result.reason}")
+                    progress.finish(1, failures[-1])
                     continue
                 kept = ("status", "accuracy", "parameters", "seconds")
                 journal.append(line | {key: asdict(result)[key] for key in kept})
                 scores = terminal.accuracies(result.accuracy) if result.fit else result.status
                 progress.finish(1, f"{name}  {scores}")
+        if failures:  # statistics without them would quietly differ from those asked for
+            raise RunError(f"{'; '.join(failures)}. Run it again, or name the other --references")

@@ -66,6 +66,11 @@ class Comparison:
         tables = listed | ({"search": searching} if searching else {})
         return Origin(self.presets, {}, self.given | {"presets": list(self.presets)} | tables, "")
 
+    @property
+    def results(self) -> Path:
+        """Figures from validation images never take the place of those from test images."""
+        return self.folder.path / ("validation" if self.grid.settings.split == "val" else "")
+
     def _context(self, given: Values) -> Context:
         values = {name: given[name] for name in DATA_SETTINGS if given.get(name)}
         key = repr([values.get(name, Shared.model_fields[name].default) for name in DATA_SETTINGS])
@@ -79,7 +84,11 @@ class Comparison:
         given |= {name: row.settings[name] for name in DATA_SETTINGS if name in row.settings}
         request = Request(self.presets, given | (row.search or {}))
         context, searches = self._context(request.given), self.folder.path / "searches"
-        named = replace(request, given=request.given | {"data_dir": None})
+        # Rows that differ in their budget alone must not extend each other's search.
+        own_budget = (
+            {"row_budget": row.search["budget"]} if row.search and "budget" in row.search else {}
+        )
+        named = replace(request, given=request.given | {"data_dir": None} | own_budget)
         out = searches / default_name("search", context.dataset.name, named)
         return Search.plan(request, out, context, shared=searches)
 
@@ -116,11 +125,11 @@ class Comparison:
             for (row, ready), search in zip(rows, searches, strict=True):
                 planned += self.planned(row, _carried_out(search)) if search else ready
             entries = self._entries(planned)
-            write_results(self.folder.path, entries, self.grid.source)
+            write_results(self.results, entries, self.grid.source)
             outcomes = [outcome for entry in entries for outcome in entry.outcomes]
             if all(outcome.problem for outcome in outcomes):
                 raise RunError(f"no training gave a model; the first: {outcomes[0].problem}")
-            draw_results(self.folder.path, entries, landscape=self.grid.settings.landscape)
+            draw_results(self.results, entries, landscape=self.grid.settings.landscape)
             self.folder.mark(finished=True)
 
     def _entries(self, planned: list[Planned]) -> list[Entry]:
@@ -131,14 +140,16 @@ class Comparison:
         settings = [plan.retrainings[0].settings for plan in planned]
         set_by_rows = dict.fromkeys(name for plan in planned for name in plan.row.settings)
         differing = [n for n in set_by_rows if len({getattr(s, n) for s in settings}) > 1]
+        searches = [" ".join(f"{n}={v}" for n, v in (p.row.search or {}).items()) for p in planned]
         return [
             Entry(
                 {"arch": plan.retrainings[0].name, "method": own.method}
-                | {name: getattr(own, name) for name in differing if name != "arch"},
+                | {name: getattr(own, name) for name in differing if name != "arch"}
+                | ({"search": searches[place]} if len(set(searches) - {""}) > 1 else {}),
                 plan.row.published,
                 [outcomes[retraining.folder.path] for retraining in plan.retrainings],
             )
-            for plan, own in zip(planned, settings, strict=True)
+            for place, (plan, own) in enumerate(zip(planned, settings, strict=True))
         ]
 
 

@@ -17,6 +17,7 @@ class Outcome:
     retraining: Retraining
     results: dict[str, dict[str, Any]]  # by checkpoint
     problem: str | None
+    other_problem: str | None = None  # with the checkpoint that was not asked for
 
     @property
     def result(self) -> dict[str, Any]:
@@ -53,7 +54,9 @@ def _evaluate(outcomes: Sequence[Outcome], *, other_checkpoint: bool) -> None:
     names = [{"best": "last", "last": "best"}[n] if other_checkpoint else n for n in asked]
     evaluations = [o.retraining.evaluation(n) for o, n in zip(outcomes, names, strict=True)]
     for outcome, name, result in zip(outcomes, names, evaluate_all(evaluations), strict=True):
-        if isinstance(result, str):
-            outcome.problem = result
-        else:
+        if not isinstance(result, str):
             outcome.results[name] = result
+        elif other_checkpoint:
+            outcome.other_problem = f"its {name} checkpoint: {result}"
+        else:
+            outcome.problem = result

@@ -1,12 +1,12 @@
 """Where a search's accuracies come from: trainings on workers, or a table."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from moras.errors import InputError
+from moras.evolution.domain import Domain
 from moras.evolution.objectives import scores_in_f2
 from moras.evolution.table import Table
 from moras.jobs import Job, rough_bytes
@@ -14,6 +14,7 @@ from moras.settings import SearchSettings
 from moras.stages.limits import Limits
 from moras.stages.planning import Context, Resolved, check_network, describe_training
 from moras.stages.transfer import transferred
+from moras.storage.files import short_hash
 from moras.storage.journal import Candidate
 from moras.tasks import MakeTransferImages, TrainCandidate
 from moras.workers.pool import Arrays, InlinePool, Pool, Task
@@ -25,9 +26,7 @@ TABLE_IMAGE_SHAPE = (3, 32, 32)
 
 
 class Scorer(Protocol):
-    @property
-    def rows(self) -> Collection[Genes] | None:
-        """The only genomes that it can score, if not all."""
+    def domain(self) -> Domain: ...
 
     @property
     def limits(self) -> Limits: ...
@@ -48,7 +47,6 @@ class Trainings:
     context: Context
     resolved: Resolved[SearchSettings]
     job: Job  # each candidate's is this one with its own genes
-    rows = None
 
     @classmethod
     def plan(cls, resolved: Resolved[SearchSettings], context: Context) -> "Trainings":
@@ -61,7 +59,10 @@ class Trainings:
     @cached_property
     def limits(self) -> Limits:
         shape = self.resolved.split.train.image_shape
-        return Limits(self.resolved.settings, self.job.blueprint, shape)
+        return Limits(self.resolved.settings, self.job.blueprint, shape, self.context.site.deadline)
+
+    def domain(self) -> Domain:
+        return self.limits.domain(find_space(self.resolved.settings.space))
 
     @property
     def transfer_task(self) -> MakeTransferImages:
@@ -106,21 +107,26 @@ class Lookups:
                 raise InputError(f"{self.settings.table} has no column {name}, only {columns}")
 
     @property
-    def rows(self) -> Collection[Genes]:
-        return self.table.rows
+    def names(self) -> tuple[str, ...]:
+        return "clean", *self.settings.attacks, *scores_in_f2(self.settings)
+
+    def domain(self) -> Domain:
+        return self.limits.domain(self.table.space, self.table.rows)
 
     @cached_property
     def limits(self) -> Limits:
         sizes = self.settings.model_dump(include={"channels", "cells", "skeleton", "stem_stride"})
         classes = 100 if self.settings.dataset == "cifar100" else 10
-        return Limits(self.settings, Blueprint(Architecture(), classes, **sizes), TABLE_IMAGE_SHAPE)
+        blueprint = Blueprint(Architecture(), classes, **sizes)
+        return Limits(self.settings, blueprint, TABLE_IMAGE_SHAPE, self.context.site.deadline)
 
     def fingerprint(self) -> str:
-        return self.table.fingerprint()
+        rows = self.table.rows
+        return short_hash([(genes, [rows[genes][n] for n in self.names]) for genes in sorted(rows)])
 
     def describe(self) -> str:
         space = self.settings.space
-        return f"Looking up {len(self.rows):,} networks of {space} in {self.settings.table}"
+        return f"Looking up {len(self.table.rows):,} networks of {space} in {self.settings.table}"
 
     def team(self, tasks: int) -> Team:
         return Team(1, 1)
@@ -129,7 +135,6 @@ class Lookups:
         return InlinePool(self.context.site.deadline)
 
     def task(self, index: int, genes: Genes, repeat: int) -> Task:
-        names = ("clean", *self.settings.attacks, *scores_in_f2(self.settings))
-        accuracy = {name: self.table.rows[genes][name] for name in names}
-        parameters = self.limits.sizes(genes)["parameters"]
+        accuracy = {name: self.table.rows[genes][name] for name in self.names}
+        parameters = self.limits.sizes(genes)["parameters"] or None
         return lambda _worker: Candidate(index, genes, "ok", accuracy, parameters, 0.0)

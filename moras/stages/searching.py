@@ -13,7 +13,7 @@ from moras.evolution.archive import Archive, archive_of
 from moras.evolution.domain import Domain
 from moras.evolution.objectives import scores_in_f2
 from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES
+from moras.evolution.strategies import FEWEST_FITTED, STRATEGIES
 from moras.evolution.table import Table
 from moras.names import family
 from moras.settings import SearchSettings
@@ -66,8 +66,8 @@ class Search:
         resolved = replace(resolved, settings=settings, base=resolved.base | kept)
         folder.check(resolved.origin(scorer.fingerprint()))
 
-        domain = scorer.limits.domain(scorer.rows)
-        first = starting_genomes(settings, folder.path, scorer.limits, scorer.rows)
+        domain = scorer.domain()
+        first = starting_genomes(settings, folder.path, scorer.limits, domain)
         calibration = None
         if settings.error_statistics:
             if missing := set(scores_in_f2(settings)) - settings.error_statistics.keys():
@@ -105,6 +105,12 @@ class Search:
             f"Searching in {self.folder.path} with {self.team}: "
             f"{len(journal.results)} of {budget} candidates are done"
         )
+        blind = (self.settings.lag or 0) + FEWEST_FITTED - 1
+        if self.settings.strategy == "surrogate" and blind > max(16, budget / 2):
+            terminal.note(
+                f"At a lag of {self.settings.lag}, the first {min(blind, budget)} candidates are "
+                "random; the surrogate needs a larger --budget or a smaller --lag"
+            )
         try:
             if len(journal.results) < budget:
                 self.folder.mark(finished=False)
@@ -161,7 +167,10 @@ def _with_table(request: Request) -> tuple[Request, Table | None]:
     if not request.given.get("table"):
         return request, None
     request = request.over({"space": TABLE_SPACE})
+    given = request.given
+    wanted = [*given.get("attacks", ())]
+    wanted += ["worst"] if wanted and given.get("objective") == "worst" else []
     with as_input_error():
-        table = Table.read(request.given["table"], find_space(request.given["space"]))
+        table = Table.read(given["table"], find_space(given["space"]), wanted)
     attacks = tuple(name for name in table.columns if name != "worst") or table.columns
     return request.over({"attacks": attacks}), table

@@ -1,20 +1,20 @@
 """The genomes that a search starts from."""
 
-from collections.abc import Collection
 from pathlib import Path
 
-from moras.errors import InputError, as_input_error
+from moras.errors import InputError
+from moras.evolution.domain import Domain
 from moras.names import find_finalist, is_finalist_name, read_finalists
 from moras.settings import SearchSettings
 from moras.stages.limits import Limits
 from moras.storage.files import read_json
-from search_spaces import Architecture, Genes, find_architecture, find_space
+from search_spaces import Architecture, Genes, find_architecture
 
 START_FILE = "start.json"
 
 
 def starting_genomes(
-    settings: SearchSettings, folder: Path, limits: Limits, rows: Collection[Genes] | None
+    settings: SearchSettings, folder: Path, limits: Limits, domain: Domain
 ) -> list[Genes]:
     """They are stored with the search, since names move and other folders change."""
     if (folder / START_FILE).exists():
@@ -24,8 +24,8 @@ def starting_genomes(
         for architecture in _architectures(text, settings.space):
             if architecture.genes is None or architecture.space != settings.space:
                 raise InputError(f"--start-from {text} is not of the space {settings.space}")
-            genes = find_space(settings.space).canonical(architecture.genes)
-            absent = rows is not None and genes not in rows
+            genes = domain.space.canonical(architecture.genes)
+            absent = domain.rows is not None and genes not in domain.rows
             if problem := "is not in the table" if absent else limits.excess(genes):
                 raise InputError(f"--start-from {text} {problem}")
             genomes.append(genes)
@@ -43,5 +43,8 @@ def _architectures(text: str, space: str) -> list[Architecture]:
         return [found.architecture for found in read_finalists(folder)]
     if is_finalist_name(text):
         return [find_finalist(text, None).architecture]
-    with as_input_error():
+    try:
         return [find_architecture(text, space)]
+    except ValueError as error:
+        advice = "; give each genome its own flag" if "," in text else ""
+        raise InputError(f"--start-from {text}: {error}{advice}") from None

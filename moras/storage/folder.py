@@ -25,11 +25,11 @@ SECTION_OF: dict[Kind, Section] = {
     "comparison": "compare",
 }
 # Besides those that may always change. A model may be evaluated in many ways, and a grid may grow.
-_EVALUATION = {*Testing.model_fields, "transfer_epochs", "transfer_source"}
+EVALUATION_SETTINGS = {*Testing.model_fields, "transfer_epochs", "transfer_source"}
 FREE_SETTINGS = {
-    "model": _EVALUATION,
+    "model": EVALUATION_SETTINGS,
     "tuning": {"leaders", "repeats", "autoattack_images"},
-    "comparison": {*_EVALUATION, "seeds", "landscape"},
+    "comparison": {*EVALUATION_SETTINGS, "seeds", "landscape"},
 }
 
 RUNS = Path("runs")
@@ -124,6 +124,9 @@ class RunFolder:
     def check_settings(self, settings: Values) -> None:
         check_writable(self.path)
         stored = (self.record() or {}).get("settings", {})
+        if stored and self.kind == "comparison":  # which stores only what was given
+            unset = dict.fromkeys([*stored, *settings], "unset")
+            stored, settings = unset | stored, unset | settings
         differences = [
             f"{name.replace('_', '-')} {stored[name]}, not {value}"
             for name, value in _binding(self.kind, settings).items()
@@ -160,7 +163,9 @@ class RunFolder:
             if environment not in record["environments"]:
                 record["environments"].append(environment)
             # A search that extends a `run` keeps that run's retraining settings.
-            settings = record.get("settings", {}) | origin.settings
+            settings = origin.settings
+            if "retrain" in record.get("settings", {}):
+                settings = {"retrain": record["settings"]["retrain"]} | settings
             write_json(self.path / "run.json", record | {"settings": settings})
             write_json(self.path / "settings.json", settings)
             yield

@@ -58,7 +58,7 @@ class Study:
         defaults = asdict(recipe) | {"step_size": recipe.step_size or default_step_size(recipe)}
         self.default: Params = {name: defaults[name] for name in names}
         # A short training needs a larger mu to move p_min as far.
-        most_mu = min(0.5, max(0.1, 1 / epochs_in_which_mu_acts(recipe)))
+        most_mu = min(0.5, 1 / epochs_in_which_mu_acts(recipe))
         rates = (recipe.learning_rate / 4, recipe.learning_rate * 4)
         ranges = {
             "mu": (0, most_mu),

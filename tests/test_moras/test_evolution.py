@@ -129,6 +129,9 @@ class Eighteen(Space):
 def test_a_search_ends_when_its_space_is_used_up(name, tmp_path):
     results = search(tmp_path, name, 30, SimulatedPool(4), domain=Domain(Eighteen()))
     assert len(results) == len({c.genes for c in results}) == 18
+    words = (name, 30, SimulatedPool(4), changed(repeat_share=0.01))
+    repeated = search(tmp_path, *words, domain=Domain(Eighteen()))
+    assert [c.repeat for c in repeated] == [0] * 18 + [1] * 4
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -147,14 +150,15 @@ def test_the_end_of_the_budget_repeats_the_leaders(name, tmp_path):
     assert not any(c.repeat for c in search(tmp_path / "c", name, 15, SimulatedPool(1), settings))
 
 
-def test_repeated_genomes_are_named_first_by_their_means():
-    results = [candidate(0, 0.9, 0.5), candidate(1, 0.8, 0.4), candidate(2, 0.8, 0.45)]
-    results += [candidate(3, 0.5, 0.3, genes=results[0].genes)]
-    results += [candidate(4, 0.9, 0.9, "collapsed", genes=results[2].genes)]
-    first, second = archive_of(results, SETTINGS, "M").finalists
-    assert (first.index, first.trainings, first.on_front) == (0, 2, True)
-    assert first.accuracy == pytest.approx({"clean": 0.7, "pgd": 0.4})
-    assert (second.index, second.trainings, second.on_front) == (1, None, False)
+def test_once_four_genomes_are_repeated_those_are_named_first_by_their_means():
+    results = [candidate(i, 0.9 - i / 20, 0.5) for i in range(5)]
+    for leader, (clean, status) in enumerate([(0.5, "ok"), (0.3, "ok"), (0.2, "ok"), (1, "x")]):
+        again = candidate(5 + leader, clean, 0.3, status, results[leader].genes)
+        results.append(replace(again, repeat=1))
+    finalists = archive_of(results, SETTINGS, "M").finalists
+    assert [(f.index, f.trainings) for f in finalists] == [(0, 2), (1, 2), (2, 2), (4, None)]
+    assert finalists[0].accuracy == pytest.approx({"clean": 0.7, "pgd": 0.4})
+    assert archive_of(results[:6], SETTINGS, "M").recommended.index == 1
 
 
 def test_each_objective_picks_its_own_winner():

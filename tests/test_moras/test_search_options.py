@@ -34,10 +34,9 @@ def test_a_table_stands_in_for_training_and_needs_no_images(moras, refused, tabl
     lines = candidates("runs/s")
     assert len({tuple(line["genes"]) for line in lines}) == 20
     assert all(list(line["accuracy"]) == ["clean", "fgsm", "pgd"] for line in lines)
-    rows = {tuple(map(int, genes)): genes for genes in GENOMES}
-    own = [(line, rows[tuple(line["genes"])]) for line in lines if tuple(line["genes"]) in rows]
-    assert own
-    assert all(line["accuracy"]["clean"] == 0.5 + genes.count("3") / 20 for line, genes in own)
+    for line in lines:
+        assert "".join(map(str, line["genes"])) in GENOMES
+        assert line["accuracy"]["clean"] == 0.5 + line["genes"].count(3) / 20
     assert not Path("data").exists()
     moras("retrain", *QUICK, "--arch", "MORNet-table-nb201-1", "--out", "m")
     assert read("m/model.json")["genes"] == read("runs/s/finalists.json")[0]["genes"]
@@ -82,12 +81,14 @@ def test_a_bad_table_is_refused_with_the_cause(content, cause, refused):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([*LOOKUP, "--attacks", "cw"], "no column cw, only fgsm, pgd"),
+        ([*LOOKUP, "--attacks", "cw"], "no column cw, only genes, clean, fgsm, pgd"),
         ([*LOOKUP, "--objective", "worst"], "no column worst"),
         ([*LOOKUP, "--space", "darts"], "such as nb201"),
         ([*LOOKUP, "--start-from", "444444"], "not in the table"),
         ([*LOOKUP, "--start-from", "DARTS"], "not of the space nb201"),
         (["search", "--table", "absent.csv"], "cannot read the table"),
+        ([*LOOKUP, "--start-from", "003113,334131"], "its own flag"),
+        ([*LOOKUP[:3], "--max-parameters", "74k"], "no network in the table"),
         (["run", "--table", "t.csv"], "run needs images"),
         (["search", *QUICK, "--space", "nb202"], "unknown space"),
         (["search", *QUICK, "--space", "absent:Space"], "No module named 'absent'"),
@@ -148,6 +149,26 @@ def test_the_worst_objective_counts_each_images_worst_attack_under_its_own_name(
 )
 def test_ablations_have_their_own_names(settings, name):
     assert family(SearchSettings(**settings)) == name
+
+
+def test_columns_that_are_not_asked_for_may_hold_anything(moras):
+    Path("t.csv").write_text("genes,clean,pgd,size\n3113.0,0.5,0.4,1.2 MB\n")
+    moras(*LOOKUP, "--attacks", "pgd", "--out", "s")
+    assert [line["genes"] for line in candidates("s")] == [[0, 0, 3, 1, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("module", "method", "cause"),
+    [
+        ("listed", "canonical = lambda self, genes: sorted(genes)", "tuples of plain ints"),
+        ("ragged", "features = lambda self, genes: [1] * genes[0]", "same count of finite"),
+        ("broken", "network = lambda self, genes, blueprint: 1 / 0", "fails: ZeroDivisionError"),
+    ],
+)
+def test_a_mistake_in_an_own_space_shows_before_any_training(module, method, cause, refused):
+    source = f"from search_spaces.nb201 import Nb201\nclass Mine(Nb201):\n    {method}"
+    Path(f"{module}.py").write_text(source)
+    assert cause in refused("search", *QUICK, "--space", f"{module}:Mine")
 
 
 def test_the_example_of_an_own_space_in_the_docs(moras):

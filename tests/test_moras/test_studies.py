@@ -7,6 +7,7 @@ import numpy as np
 import optuna
 import pytest
 from helpers import TINY, read, snapshot
+from safetensors.torch import load_file, save_file
 
 from moras.comparison.grid import Grid
 from moras.config import CONFIGS, Sources
@@ -107,10 +108,19 @@ def test_a_grid_is_trained_once_and_summarised_from_each_models_evaluation(moras
     assert (snapshot("c/models"), table("c/results.csv")) == (before, lines)
 
 
-def test_a_row_that_fails_is_named_and_the_others_stand(moras):
+def test_a_row_that_fails_is_named_and_the_others_stand(moras, refused):
     words = [*COMPARE, "--arch", "000300", "--seeds", 0, "--vary", "learning-rate=0.2,1e30"]
     assert "Left out: learning_rate 1e+30, seed 0" in moras(*words, "--out", "c").out
     assert [line["seeds"] for line in table("c/results.csv")] == ["1", "1", "0", "0"]
+    tested = table("c/results.csv")
+    moras(*words, "--split", "val", "--test-images=20", "--out", "c")
+    assert table("c/results.csv") == tested != table("c/validation/results.csv")
+    assert "epsilon unset, not 0.2" in refused(*words, "--epsilon", 0.2, "--out", "c")
+    (last,) = Path("c").glob("models/*/last.safetensors")
+    save_file({name: tensor * np.nan for name, tensor in load_file(last).items()}, last)
+    assert "its last checkpoint" in moras(*words, "--out", "c").out
+    assert [line["seeds"] for line in table("c/results.csv")] == ["1", "0", "0", "0"]
+    assert "split" not in read("c/settings.json")
 
 
 def test_a_paper_preset_with_its_searches_runs_when_scaled_down(moras):
@@ -151,6 +161,12 @@ def test_published_figures_stay_with_the_papers_own_rows():
 
     assert rows(epochs=1)[-1].published["best"]["autoattack"] == 0.4535
     assert [row.published for row in rows(method=("yopo",))] == [{}]
+    assert not Grid.read(Sources.read(["fp-better-table-1"], {"method": "yopo"})).rows[0].published
+
+
+def test_a_flag_overrides_what_a_preset_varies():
+    grid = Grid.read(Sources.read(["fp-better-figure-4"], {"epsilon": 0.1}))
+    assert (len(grid.rows), grid.common) == (1, {"epsilon": 0.1})
 
 
 def test_calibration_gives_a_config_whose_statistics_a_search_uses(moras, refused):
@@ -187,6 +203,7 @@ def test_the_transfer_attack_can_come_from_a_stored_model(moras, finished_model)
         ([*COMPARE, "--arch", "DARTS", "--vary", "epsilom=0.1"], "did you mean 'epsilon'"),
         ([*COMPARE, "--arch", "DARTS", "--vary", "epsilon=0.1,8"], "8/255"),
         ([*COMPARE, "--arch", "DARTS", "--vary", "mu"], "mu=A,B"),
+        ([*COMPARE, "--arch", "DARTS", "--vary", "split=val,test"], "evaluated alike"),
         (["calibrate", *TINY, "--references", "VGG-11"], "at least two"),
         (["retrain", *TINY, "--arch", "DARTS", "--transfer-from", "x"], "needs transfer among"),
         (["retrain", *TINY, "--arch", "DARTS", "--val-images", 0, "--split", "val"], "validation"),
