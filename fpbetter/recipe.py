@@ -9,8 +9,14 @@ from fpbetter.attacks import check_epsilon
 
 # The authors' code leaves 0.5 on the true class of ten.
 AUTHORS_LABEL_SMOOTHING = 0.556
-EXTRAS = ("averaging", "ramp", "noise", "logit_penalty")
-PLAIN_EXTRAS, PLUS_EXTRAS = (0.0, 0.0, 1.0, 0.0), (0.9995, 0.0, 2.0, 0.0)
+PLAIN_EXTRAS = {
+    "optimizer": "sgd",
+    "averaging": 0.0,
+    "ramp": 0.0,
+    "noise": 1.0,
+    "logit_penalty": 0.0,
+}
+PLUS_EXTRAS = PLAIN_EXTRAS | {"optimizer": "muon", "averaging": 0.9995, "ramp": 0.3, "noise": 2.0}
 RATE_DROPS = {"steps": (100 / 110, 105 / 110), "thirds": (1 / 3, 2 / 3)}
 
 
@@ -39,6 +45,7 @@ class Recipe:
     step_size: float | None = None
     replays: int = 8
     # These default to what the method does.
+    optimizer: str | None = None
     averaging: float | None = None
     ramp: float | None = None
     noise: float | None = None
@@ -47,12 +54,14 @@ class Recipe:
     def __post_init__(self) -> None:
         check_epsilon(self.epsilon)
         defaults = PLUS_EXTRAS if self.method == "fp-better+" else PLAIN_EXTRAS
-        for name, default in zip(EXTRAS, defaults, strict=True):
+        for name, default in defaults.items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, default)
         for name, hint in get_type_hints(type(self)).items():
             if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
                 raise ValueError(f"{name} is one of {get_args(hint)}, not {getattr(self, name)!r}")
+        if self.optimizer not in ("sgd", "muon"):
+            raise ValueError(f"optimizer is sgd or muon, not {self.optimizer!r}")
         if self.epochs < 1 or self.replays < 1 or self.batch_size < 2:
             raise ValueError("epochs and replays must be at least 1, and batch_size at least 2")
         for name in ("p_min", "mu", "sampled_share", "averaging", "ramp"):

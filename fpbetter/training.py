@@ -14,6 +14,7 @@ from fpbetter.fitness import Scores, validate
 from fpbetter.images import AnyImages, batch_count, held_on, training_batches
 from fpbetter.methods import named_method
 from fpbetter.methods.step import Step
+from fpbetter.muon import Muon
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
 from fpbetter.sampler import Sampler
@@ -59,7 +60,7 @@ class Trainer:
         self.sampler = Sampler(model, recipe)
         if recipe.samples_subnetworks and not self.sampler.blocks:
             raise ValueError(f"{recipe.method} needs a model with at least one SkippableBlock")
-        self.optimizer = torch.optim.SGD(
+        self.optimizer = (Muon if recipe.optimizer == "muon" else torch.optim.SGD)(
             model.parameters(),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,

@@ -40,7 +40,8 @@ BOTH_STAGES = (
     *Shared.model_fields,
     *TestImages.model_fields,
     *("space", "skeleton", "method", "variant", "update", "p_min", "mu", "flip", "crop"),
-    *("spatial", "step_size", "replays", "averaging", "ramp", "noise", "logit_penalty"),
+    *("spatial", "step_size", "replays", "optimizer"),
+    *("averaging", "ramp", "noise", "logit_penalty"),
 )
 
 

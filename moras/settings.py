@@ -169,6 +169,8 @@ class Training(Settings):
     """The size of the training attack's step, in epsilons. Default: the method's own."""
     replays: Annotated[int, Field(ge=1, le=100)] = 8
     """How often the method free replays a batch."""
+    optimizer: Literal["sgd", "muon"] | None = None
+    """muon orthogonalises the convolutions' steps. Default: muon for fp-better+, and else sgd."""
     averaging: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The decay of a moving average of the weights, or 0 for none. Default: the method's own."""
     ramp: Share | None = None

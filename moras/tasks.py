@@ -83,6 +83,7 @@ class MakeTransferImages:
             learning_rate=0.1,
             label_smoothing=0,
             averaging=0,
+            optimizer="sgd",
         )
         return cls(replace(source, recipe=recipe), scored)
 

@@ -27,7 +27,7 @@ def default_step_size(recipe: Recipe) -> float:
 def fp_better_plus(step: Step) -> Tensor:
     """Adds a wider start, and a penalty on how far the step moves the logits.
 
-    Its weight averaging and its ramp of epsilon are the recipe's, and serve any method.
+    Its optimiser, weight averaging and ramp of epsilon are the recipe's, and serve any method.
     """
     noise, weight = step.recipe.noise or 0, step.recipe.logit_penalty or 0
     with step.sampler.subnetwork(step.sampler.draw(step.progress)):

@@ -14,6 +14,7 @@ from fpbetter.landscape import loss_landscape
 from fpbetter.methods import METHODS
 from fpbetter.methods.step import Step
 from fpbetter.methods.thinning import keep_by_size
+from fpbetter.muon import Muon
 from fpbetter.sampler import Sampler
 from moras.storage.checkpoint import pack, unpack
 from search_spaces import Blueprint, build, find_architecture
@@ -70,7 +71,7 @@ def close(a, b):
 @pytest.mark.parametrize("name", ["PDARTS", "334131"])
 def test_every_method_resumes_exactly_on_cells(method, name, digits):
     blueprint = Blueprint(find_architecture(name, "nb201"), 10, 2, 1, mean=(0.3,), std=(0.4,))
-    recipe, start = replace(RECIPE, method=method, replays=2, epochs=6), build(blueprint)
+    recipe, start = Recipe(method, EPSILON, 6, 32, replays=2), build(blueprint)
     unbroken = Trainer(copy.deepcopy(start), digits[:24], recipe)
     state = Trainer(start, digits[:24], recipe).state()
     for _ in range(3):
@@ -273,3 +274,19 @@ def test_the_landscape_rises_along_the_attack_from_the_clean_loss(trained, digit
     clean = F.cross_entropy(trained(digits[:8].floats()), digits.labels[:8])
     assert losses[1, 1] == pytest.approx(clean.item(), rel=1e-4)
     assert losses[2, 1] > losses[1].max()
+
+
+def test_muon_evens_out_a_convolutions_step_and_leaves_the_rest_to_sgd():
+    conv, zero = nn.Conv2d(4, 3, 3), nn.Conv2d(4, 3, 3)
+    nn.init.zeros_(zero.weight)
+    old, old_bias = conv.weight.detach().clone(), conv.bias.detach().clone()
+    gradient = torch.randn(3, 4, 3, 3) * torch.tensor([1, 0.2, 0.05]).view(3, 1, 1, 1)
+    conv.weight.grad, zero.weight.grad, conv.bias.grad = gradient, gradient, torch.ones(3)
+    Muon([*conv.parameters(), zero.weight], lr=0.1, momentum=0.9).step()
+    step = (conv.weight.detach() - old).flatten(1)
+    assert conv.weight.norm().item() == pytest.approx(old.norm().item())
+    assert step.norm() / old.norm() == pytest.approx(0.025, rel=0.05)
+    assert torch.linalg.cond(step) < 2
+    assert (step * gradient.flatten(1)).sum(1).lt(0).all()
+    torch.testing.assert_close(conv.bias.detach(), old_bias - 0.1)
+    assert zero.weight.any()

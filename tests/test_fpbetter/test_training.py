@@ -35,7 +35,12 @@ def branches_run_per_pass(recipe, digits):
 @pytest.mark.parametrize("method", [*METHODS, "pgd-2", "pgd-3"])
 def test_every_method_learns_on_a_network_of_the_users_own(method, digits):
     model = own_network()
-    train(model, digits[256:], replace(RECIPE, method=method, learning_rate=0.05), digits[:256])
+    train(
+        model,
+        digits[256:],
+        Recipe(method, 0.1, 3, 64, 0.05, "triangular", crop=False, flip=False),
+        digits[:256],
+    )
     assert validate(model, digits[:256], ["pgd"], 0.1).accuracy["clean"] > 0.75
 
 
