@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for convolutions, with steps in proportion to the weights."""
+"""The Muon optimiser for convolutions, with steps in proportion to the weights."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class Muon(torch.optim.SGD):
     """Convolutions follow their orthogonalised momentum and keep their norm; the rest is SGD."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         by_shape: dict[torch.Size, list[Tensor]] = {}  # so that a cell network needs few kernels
         for weight in group["params"]:

@@ -10,7 +10,14 @@ from typing import Any, Literal, TypeVar
 from pydantic import ValidationError
 
 from moras.errors import InputError, did_you_mean
-from moras.settings import CompareSettings, RetrainSettings, SearchSettings, Settings, TuneSettings
+from moras.settings import (
+    CompareSettings,
+    RetrainSettings,
+    SearchSettings,
+    Settings,
+    Shared,
+    TuneSettings,
+)
 
 Values = dict[str, Any]
 Section = Literal["search", "retrain", "tune", "compare"]
@@ -109,12 +116,19 @@ def describe(error: ValidationError) -> str:
     return f"invalid {name} {first['input']!r}: {reason}"
 
 
-def as_toml(values: Values, within: str = "") -> str:
-    """A config file of plain values and of tables of them. JSON spells those as TOML does."""
+def config_file(presets: Sequence[str], section: Section, values: Values) -> bytes:
+    """What --config takes: the data's settings at the top, and the others in the stage's table."""
+    shared = {name: value for name, value in values.items() if name in Shared.model_fields}
+    own = {name: value for name, value in values.items() if name not in shared}
+    return _as_toml({"presets": presets, **shared, section: own}).encode()
+
+
+def _as_toml(values: Values, within: str = "") -> str:
+    """Of plain values and tables of them. JSON spells those as TOML does."""
     lines = []
     for name, value in sorted(values.items(), key=lambda pair: isinstance(pair[1], dict)):
         if isinstance(value, dict):
-            lines += [f"\n[{within}{name}]", as_toml(value, f"{within}{name}.")]
+            lines += [f"\n[{within}{name}]", _as_toml(value, f"{within}{name}.")]
         elif value is not None:
             lines += [f"{name} = {json.dumps(value, ensure_ascii=False)}"]
     return "\n".join([*lines, ""])

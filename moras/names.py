@@ -109,7 +109,10 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
             raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
         with as_input_error():
             architecture = find_architecture(text, request.given.get("space", DEFAULT_SPACE))
-        return architecture, architecture.name or f"genes-{short_hash(architecture.genes)}", request
+        spelled = (
+            str(architecture) if len(str(architecture)) < 20 else short_hash(architecture.genes)
+        )
+        return architecture, architecture.name or f"genes-{spelled}", request
     found = find_finalist(text, search)
     finalist = found.finalist
     terminal.note(f"{finalist.name} is taken from {found.where}")

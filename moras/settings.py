@@ -1,6 +1,5 @@
 """Every setting's type, default, help and check. Presets override many of these defaults."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,69 +13,13 @@ from pydantic import (
     field_validator,
 )
 
-SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-def _epsilon(value: Any) -> float:
-    top, slash, bottom = str(value).partition("/")
-    try:
-        epsilon = float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError("give a number, or a fraction such as 8/255") from None
-    if 1 <= epsilon < 255:
-        raise ValueError(f"pixels lie in 0..1; did you mean {epsilon:g}/255?")
-    if not 0 <= epsilon < 1:
-        raise ValueError("must be at least 0 and below 1, such as 8/255")
-    return epsilon
-
-
-def _duration(value: Any) -> float:
-    match = re.fullmatch(r"(\d*\.?\d+) *([smhd]?)", str(value).strip())
-    if not match:
-        raise ValueError("give seconds, or a time such as 90m or 12h")
-    return float(match[1]) * SECONDS[match[2]]
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    names = (name.strip().lower() for item in items for name in str(item).split(","))
-    return tuple(dict.fromkeys(name for name in names if name))
-
-
-def _listed(value: Any) -> tuple[str, ...]:
-    """Commas part names and folders, but not the genes of one genome."""
-    items = map(_architecture, value if isinstance(value, list | tuple) else [value])
-    parts = ([text] if re.fullmatch(r"[\d\s,\[\]]+", text) else text.split(",") for text in items)
-    return tuple(name.strip() for part in parts for name in part if name.strip())
-
-
-def _one_or_more(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _tuned(value: Any) -> tuple[str, ...]:
-    names = ["mu", *(name.replace("-", "_") for name in _names(value))]
-    if set(names) - {"mu", "p_min", "step_size", "learning_rate"}:
-        raise ValueError("choose from mu, p-min, step-size and learning-rate")
-    return tuple(dict.fromkeys(names))
-
-
-def _amount(value: Any) -> int:
-    match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d\d?)?) *([kmg]?)", str(value).lower())
-    if not match:
-        raise ValueError("give a number, such as 50000, 50k or 1.5M")
-    return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}[match[2]])
-
-
-def _architecture(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
+from moras import parsing
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Attacks = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_names)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Amount = Annotated[int, Field(ge=1), BeforeValidator(_amount)]
+Attacks = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(parsing.lower_case)]
+Names = Annotated[tuple[str, ...], BeforeValidator(parsing.listed)]
+Amount = Annotated[int, Field(ge=1), BeforeValidator(parsing.amount)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
@@ -101,7 +44,7 @@ class Shared(Settings):
     """Resize the images to this height and width. Default: the data set's own, 224 for imagenet."""
     stream: bool | None = None
     """Read image files a batch at a time. Default: if they are large or would fill the memory."""
-    epsilon: Annotated[float, BeforeValidator(_epsilon)] = 8 / 255
+    epsilon: Annotated[float, BeforeValidator(parsing.epsilon)] = 8 / 255
     """How far an attack may move each pixel, on a scale of 0..1, such as 8/255."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides every random choice."""
@@ -111,7 +54,7 @@ class Shared(Settings):
     """Processes that work side by side. Default: as many as cores or GPUs and memory allow."""
     ray: str | None = None
     """Work on the existing Ray cluster at this HOST:PORT."""
-    time_limit: Annotated[float, Field(gt=0), BeforeValidator(_duration)] | None = None
+    time_limit: Annotated[float, Field(gt=0), BeforeValidator(parsing.duration)] | None = None
     """Stop cleanly after this long, such as 600, 90m or 12h."""
     transfer_epochs: Count = 2
     """Epochs of the normally trained network that the transfer attack comes from."""
@@ -247,7 +190,7 @@ class Retraining(Testing, Training):
 
 
 class RetrainSettings(Retraining, Shared):
-    arch: Annotated[str, BeforeValidator(_architecture)] | None = None
+    arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
     """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes."""
 
 
@@ -256,11 +199,11 @@ class RunSettings(TestImages, SearchSettings):
 
 
 class TuneSettings(Training, Shared):
-    arch: Annotated[str, BeforeValidator(_architecture)] | None = None
+    arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
     """A finalist, a published cell, a residual network such as ResNet-18, or genes."""
     budget: Annotated[int, Field(ge=1, le=10_000)] = 12
     """The number of trials. A larger one extends a finished tuning."""
-    tune: Annotated[tuple[str, ...], BeforeValidator(_tuned)] = ("mu",)
+    tune: Annotated[tuple[str, ...], BeforeValidator(parsing.tuned)] = ("mu",)
     """What to tune besides mu: p-min, step-size, learning-rate."""
     variant: Literal["code", "paper"] = "paper"
     """FP-Better as in its paper, or as in its authors' code, whose rule rarely lets mu act."""
@@ -277,11 +220,13 @@ class TuneSettings(Training, Shared):
 class CompareSettings(Retraining, Shared):
     arch: Names = ()
     """Comma-separated architectures. For genes, repeat the flag."""
-    method: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()  # type: ignore[assignment]
+    method: Annotated[tuple[str, ...], BeforeValidator(parsing.lower_case)] = ()  # type: ignore[assignment]
     """Comma-separated training methods."""
-    seeds: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_names)] = ()
+    seeds: Annotated[
+        tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(parsing.lower_case)
+    ] = ()
     """Comma-separated seeds. Default: --seed and the next two."""
-    vary: Annotated[tuple[str, ...], BeforeValidator(_one_or_more)] = ()
+    vary: Annotated[tuple[str, ...], BeforeValidator(parsing.one_or_more)] = ()
     """Another setting and its values, such as epsilon=4/255,8/255. Repeatable."""
     landscape: bool = False
     """Also draw each row's loss landscape."""

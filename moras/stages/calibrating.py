@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from moras import terminal
-from moras.config import Request, as_toml
+from moras.config import Request, config_file
 from moras.errors import InputError, RunError, as_input_error
 from moras.jobs import Job, rough_bytes
-from moras.settings import CHANGEABLE, CalibrateSettings, SearchSettings, Shared
+from moras.settings import CHANGEABLE, CalibrateSettings, SearchSettings
 from moras.stages.planning import Context, Resolved, lacks_branches, resolve
 from moras.stages.scorers import Trainings
 from moras.storage.files import Lines, write_bytes
@@ -93,19 +93,17 @@ class Calibration:
                 )
             errors = {name: [1 - row[name] for row in fit] for name in (*settings.attacks, "worst")}
             statistics = {name: (fmean(each), stdev(each)) for name, each in errors.items()}
-            write_bytes(self.folder.path / STATISTICS_FILE, self._config(statistics).encode())
+            write_bytes(self.folder.path / STATISTICS_FILE, self._config(statistics))
             self.folder.mark(finished=True)
         print_references(networks, statistics)
         return statistics
 
-    def _config(self, statistics: dict[str, tuple[float, float]]) -> str:
+    def _config(self, statistics: dict[str, tuple[float, float]]) -> bytes:
         """With the settings that they hold for, so that a search trains its candidates alike."""
         resolved = self.trainings.resolved
         names = CalibrateSettings.model_fields.keys() - {*CHANGEABLE, "references", "seed"}
         values = resolved.settings.model_dump(mode="json", include=names)
-        shared = {name: values.pop(name) for name in Shared.model_fields if name in values}
-        search = values | {"error_statistics": statistics}
-        return as_toml({"presets": resolved.presets, **shared, "search": search})
+        return config_file(resolved.presets, "search", values | {"error_statistics": statistics})
 
     def _train(self, missing: dict[str, Job]) -> None:
         attacks, journal = self.trainings.resolved.settings.attacks, self.journal

@@ -7,10 +7,10 @@ from statistics import fmean
 
 from fpbetter import Epoch
 from moras import terminal
-from moras.config import Request, Values, as_toml
+from moras.config import Request, Values, config_file
 from moras.errors import InputError, RunError
 from moras.jobs import Job, rough_bytes
-from moras.settings import CHANGEABLE, RetrainSettings, Shared, TuneSettings
+from moras.settings import CHANGEABLE, RetrainSettings, TuneSettings
 from moras.stages.finishing import finish
 from moras.stages.planning import Context, Resolved, check_network, describe_training, resolve
 from moras.stages.retraining import Retraining, describe_epoch
@@ -97,7 +97,9 @@ class Tuning:
             best = verdict.leaders[0].params if verdict else ranked[0].params
             result = {"best": best, **(asdict(verdict) if verdict else {})}
             write_json(self.folder.path / "tuning.json", result)
-            write_bytes(self.folder.path / BEST_FILE, as_toml(self._config(best)).encode())
+            # The whole recipe, since the best values hold for this schedule and size.
+            config = config_file(self.resolved.presets, "retrain", self._training_settings() | best)
+            write_bytes(self.folder.path / BEST_FILE, config)
             self.folder.mark(finished=True)
         print_verdict(verdict, best)
         return self.folder.path / BEST_FILE
@@ -197,12 +199,6 @@ class Tuning:
             if outcome.problem:
                 terminal.note(f"{outcome.retraining.folder.path} counts as 0%: {outcome.problem}")
         return verdict_on(leaders, outcomes[0].retraining.settings.autoattack_images or 1)
-
-    def _config(self, best: Params) -> Values:
-        """The whole recipe, since the best values hold for this schedule and size."""
-        values = self._training_settings() | best
-        shared = {name: values.pop(name) for name in Shared.model_fields if name in values}
-        return {"presets": self.resolved.presets, **shared, "retrain": values}
 
 
 def _check_that_mu_acts(job: Job) -> None:
