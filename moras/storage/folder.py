@@ -165,7 +165,7 @@ class RunFolder:
             # A search that extends a `run` keeps that run's retraining settings.
             settings = origin.settings
             if "retrain" in record.get("settings", {}):
-                settings = {"retrain": record["settings"]["retrain"]} | settings
+                settings = record["settings"] | settings
             write_json(self.path / "run.json", record | {"settings": settings})
             write_json(self.path / "settings.json", settings)
             yield

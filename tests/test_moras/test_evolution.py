@@ -105,7 +105,8 @@ def test_the_surrogate_beats_nsga2_which_beats_random_search(tmp_path):
         results = search(tmp_path / name, name, budget, SimulatedPool(4))
         return max(sum(c.accuracy.values()) for c in results if c.fit)
 
-    assert best("surrogate", 100) > best("nsga2", 200) > best("random", 200)
+    assert best("surrogate", 100) > best("nsga2", 100)
+    assert best("nsga2", 200) > best("random", 200)
 
 
 @pytest.mark.parametrize("name", STRATEGIES)

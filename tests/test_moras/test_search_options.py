@@ -88,7 +88,6 @@ def test_a_bad_table_is_refused_with_the_cause(content, cause, refused):
         ([*LOOKUP, "--start-from", "DARTS"], "not of the space nb201"),
         (["search", "--table", "absent.csv"], "cannot read the table"),
         ([*LOOKUP, "--start-from", "003113,334131"], "its own flag"),
-        ([*LOOKUP[:3], "--max-parameters", "74k"], "no network in the table"),
         (["run", "--table", "t.csv"], "run needs images"),
         (["search", *QUICK, "--space", "nb202"], "unknown space"),
         (["search", *QUICK, "--space", "absent:Space"], "No module named 'absent'"),
@@ -149,6 +148,11 @@ def test_the_worst_objective_counts_each_images_worst_attack_under_its_own_name(
 )
 def test_ablations_have_their_own_names(settings, name):
     assert family(SearchSettings(**settings)) == name
+
+
+def test_a_limit_that_no_row_meets_is_refused(refused):
+    Path("t.csv").write_text("genes,clean,pgd\n333333,0.5,0.4\n")
+    assert "no network in the table" in refused(*LOOKUP, "--max-parameters", "80k")
 
 
 def test_columns_that_are_not_asked_for_may_hold_anything(moras):
