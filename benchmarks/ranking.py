@@ -21,6 +21,7 @@ from moras.stages.searching import Search
 from moras.stages.transfer import transferred
 from moras.storage.files import Lines
 from search_spaces import Architecture, find_space
+from search_spaces.folding import folded
 from search_spaces.sizes import count_parameters
 
 GENOMES, VAL_IMAGES, RESAMPLES = 24, 3000, 2000
@@ -42,7 +43,8 @@ class TrainAndScore:
         model, recipe, start = self.job.new_model("cpu"), self.job.recipe, time.process_time()
         train(model, worker.images("train")[: self.train_images], recipe)
         trained, moved = time.process_time(), torch.from_numpy(worker.arrays["transferred"])
-        right = outcomes(model, worker.images("val"), ATTACKS, recipe.epsilon, transferred=moved)
+        images = worker.images("val")
+        right = outcomes(folded(model), images, ATTACKS, recipe.epsilon, transferred=moved)
         return {
             "training_seconds": trained - start,
             "scoring_seconds": time.process_time() - trained,

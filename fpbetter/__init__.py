@@ -7,6 +7,7 @@ from fpbetter.attacks import Attack, NonFiniteError, named_attack, perturb
 from fpbetter.blocks import SkippableBlock
 from fpbetter.fitness import Scores, validate
 from fpbetter.images import Images, Stream
+from fpbetter.methods.step import Step
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import tune_process
 from fpbetter.scoring import outcomes, transfer_images
@@ -20,6 +21,7 @@ __all__ = [
     "Recipe",
     "Scores",
     "SkippableBlock",
+    "Step",
     "Stream",
     "Trainer",
     "UnfitError",

@@ -16,7 +16,7 @@ class NonFiniteError(ArithmeticError):
 
 
 def require_finite(values: Tensor, what: str = "logits") -> Tensor:
-    if not values.isfinite().all():
+    if not values.detach().abs().amax().isfinite():  # several times quicker than a mask
         raise NonFiniteError(f"non-finite {what}")
     return values
 
@@ -59,10 +59,14 @@ ATTACKS = {
 }
 
 
-def pgd_steps(name: str) -> int | None:
-    """K, if the name is `pgd-K`."""
-    match = re.fullmatch(r"pgd-([1-9][0-9]{0,4})", name)
+def count_in(name: str, family: str) -> int | None:
+    """K, if the name is `family-K`."""
+    match = re.fullmatch(rf"{family}-([1-9][0-9]{{0,4}})", name)
     return int(match[1]) if match else None
+
+
+def pgd_steps(name: str) -> int | None:
+    return count_in(name, "pgd")
 
 
 def named_attack(name: str) -> Attack:
@@ -84,6 +88,29 @@ def ball(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return (x - epsilon).clamp_(min=0), (x + epsilon).clamp_(max=1)
 
 
+def with_gradient(logits: Tensor, x: Tensor) -> Tensor:
+    """A model that cuts the gradient off gets one of zero, so that other attacks have their turn."""
+    return logits + 0 * x.sum() if x.requires_grad and not logits.requires_grad else logits
+
+
+def _slope(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    point = x.detach().requires_grad_()
+    with torch.enable_grad():
+        logits = with_gradient(model(point), point)
+        (gradient,) = torch.autograd.grad(loss(logits, labels), point, materialize_grads=True)
+    return logits.detach(), gradient
+
+
+def _slopes(
+    model: Classifier, loss: Loss, x: Tensor, labels: Tensor, batch_size: int | None
+) -> tuple[Tensor, Tensor]:
+    if not batch_size or len(x) <= batch_size:
+        return _slope(model, loss, x, labels)
+    batches = zip(x.split(batch_size), labels.split(batch_size), strict=True)
+    logits, gradients = zip(*(_slope(model, loss, *batch) for batch in batches), strict=True)
+    return torch.cat(logits), torch.cat(gradients)
+
+
 def perturb(
     model: Classifier,
     x: Tensor,
@@ -92,10 +119,12 @@ def perturb(
     epsilon: float,
     *,
     stop_when_fooled: bool = False,
+    batch_size: int | None = None,
 ) -> Tensor:
     """The attack's last iterate or, with `stop_when_fooled`, each image's first wrong one.
 
-    Stopping waits for the device at every step, and needs a model in eval mode.
+    Stopping waits for the device at every step, and needs a model in eval mode. With a
+    `batch_size`, each step packs the images that still stand into full batches.
     """
     low, high = ball(x, epsilon)
     noise = torch.empty_like(x).uniform_(-epsilon, epsilon) if attack.random_start else 0
@@ -103,10 +132,7 @@ def perturb(
     rows: Tensor | slice = slice(None)
     unbeaten = torch.arange(len(x), device=x.device)
     for _ in range(attack.steps):
-        point = adversarial[rows].detach().requires_grad_()
-        with torch.enable_grad():
-            logits = model(point)
-            (gradient,) = torch.autograd.grad(attack.loss(logits, labels[rows]), point)
+        logits, gradient = _slopes(model, attack.loss, adversarial[rows], labels[rows], batch_size)
         if stop_when_fooled:
             right = is_right(logits, labels[rows])
             rows = unbeaten = unbeaten[right]

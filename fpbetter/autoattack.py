@@ -7,8 +7,9 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from fpbetter.attacks import ball, require_finite
+from fpbetter.attacks import ball, require_finite, with_gradient
 
+SQUARE_QUERIES = 5000
 # The targeted DLR loss needs four classes, and the untargeted one three.
 FEW_CLASS_ATTACKS = {
     2: ["apgd-ce", "fab-t", "square"],
@@ -22,16 +23,21 @@ def autoattack_version(classes: int) -> str:
     return "standard"
 
 
-def autoattack(model: nn.Module, x: Tensor, labels: Tensor, epsilon: float) -> Tensor:
-    """Adversarial images, for the caller to score. It reseeds the global generators."""
+def autoattack(
+    model: nn.Module, x: Tensor, labels: Tensor, epsilon: float, square_queries: int | None = None
+) -> Tensor:
+    """Adversarial images, for the caller to score. It reseeds the global generators.
+
+    With `square_queries`, it runs only Square, which needs no gradients.
+    """
     if epsilon == 0:
         return x
 
     def checked(images: Tensor) -> Tensor:
-        return require_finite(model(images))
+        return with_gradient(require_finite(model(images)), images)
 
     classes = checked(x[:1]).shape[1]
-    reduced = FEW_CLASS_ATTACKS.get(classes)
+    reduced = ["square"] if square_queries else FEW_CLASS_ATTACKS.get(classes)
     adversary = AutoAttack(
         checked,
         eps=epsilon,
@@ -42,13 +48,17 @@ def autoattack(model: nn.Module, x: Tensor, labels: Tensor, epsilon: float) -> T
     )
     adversary.apgd.n_restarts = adversary.fab.n_restarts = 1
     adversary.apgd_targeted.n_target_classes = adversary.fab.n_target_classes = min(9, classes - 1)
+    adversary.square.n_queries = square_queries or SQUARE_QUERIES
     adversary.logger.addFilter(_is_about_the_model)
     tracer = sys.gettrace()
     try:
         adversarial: Tensor
-        adversarial, _ = adversary.run_standard_evaluation(
-            x.clone(memory_format=torch.contiguous_format), labels, batch_size=len(x)
-        )
+        images = x.clone(memory_format=torch.contiguous_format)
+        if square_queries:
+            adversary.square.seed = adversary.seed
+            adversarial = adversary.square.perturb(images, labels)
+        else:
+            adversarial, _ = adversary.run_standard_evaluation(images, labels, batch_size=len(x))
     finally:
         sys.settrace(tracer)  # one of its checks clears the debugger's
     return adversarial.clamp(*ball(x, epsilon))

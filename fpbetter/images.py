@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FEWEST_BALANCED = 10  # a smaller class is drawn less, or its few images would be learnt by heart
+
 
 @dataclass(frozen=True)
 class Images:
@@ -87,10 +89,18 @@ def training_batches(
     *,
     crop: bool,
     flip: bool,
+    balance: bool = False,
     device: torch.device | str = "cpu",
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """One shuffled epoch. Batches are even, since a small last one would skew BatchNorm."""
-    order = torch.randperm(len(images), device=images.labels.device)
+    """One shuffled epoch or, with `balance`, as many draws in which each class is as likely.
+
+    Batches are even, since a small last one would skew BatchNorm.
+    """
+    if balance:
+        counts = images.labels.bincount().clamp_(min=FEWEST_BALANCED)
+        order = torch.multinomial(1 / counts[images.labels], len(images), replacement=True)
+    else:
+        order = torch.randperm(len(images), device=images.labels.device)
     for rows in order.tensor_split(batch_count(len(images), batch_size)):
         batch = images[rows].to(device)
         yield augment(batch.floats(), crop=crop, flip=flip), batch.labels

@@ -44,6 +44,9 @@ class Recipe:
     spatial: bool = True
     step_size: float | None = None
     replays: int = 8
+    balance: bool = False
+    precision: Literal["auto", "fp32"] = "auto"
+    kernels: Literal["eager", "graphs", "compiled"] = "eager"
     # These default to what the method does.
     optimizer: str | None = None
     averaging: float | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -93,9 +93,10 @@ def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
             module.training = mode
 
 
-def fast_logits(model: nn.Module, x: Tensor) -> Tensor:
-    """A training pass: bf16 on GPUs that have it. Pixels and the loss stay in fp32."""
-    half = x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=half):
-        logits: Tensor = model(x)
-    return logits.float()
+def trains_in_bf16(model: nn.Module) -> bool:
+    """Whether its processor has bf16, and its layers gain from that."""
+    if device_of(model).type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # On a CPU, the bf16 gradients of torch's own grouped convolutions are slow, and some are wrong.
+    grouped = any(type(layer) is nn.Conv2d and layer.groups > 1 for layer in model.modules())
+    return device_of(model).type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not grouped

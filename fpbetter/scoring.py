@@ -1,38 +1,64 @@
 """Which images a model gets right, clean and under attack."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from fpbetter import substitute
 from fpbetter.attacks import (
     ATTACKS,
+    Attack,
+    ball,
     check_epsilon,
-    is_right,
+    count_in,
     named_attack,
     perturb,
     pgd_steps,
     require_finite,
 )
-from fpbetter.autoattack import autoattack
+from fpbetter.autoattack import SQUARE_QUERIES, autoattack
 from fpbetter.images import AnyImages, Images
+from fpbetter.plugins import find_plugin, is_plugin
 from fpbetter.runtime import derive_seed, device_of, evaluating
 
-ATTACK_NAMES = (*ATTACKS, "transfer", "autoattack")
+ATTACK_NAMES = (*ATTACKS, "transfer", "substitute", "square", "autoattack")
+# It ignores epsilon, and walks from the image itself until the model is wrong.
+UNBOUNDED, UNBOUNDED_WALK, ANY_DISTANCE = "unbounded", Attack(100, 0.02, random_start=False), 0.999
+VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
+
+
+def square_queries(name: str) -> int | None:
+    return SQUARE_QUERIES if name == "square" else count_in(name, "square")
+
+
+def is_signed(name: str) -> bool:
+    return name in ATTACKS or bool(pgd_steps(name))
 
 
 def check_attacks(names: Iterable[str]) -> None:
     for name in names:
-        if name not in ATTACK_NAMES and not pgd_steps(name):
-            choices = ", ".join(ATTACK_NAMES)
-            raise ValueError(f"unknown attack {name!r}; choose from {choices}, pgd-K")
+        if is_plugin(name):
+            find_plugin(name)
+        elif name not in ATTACK_NAMES and not pgd_steps(name) and not square_queries(name):
+            choices = ", ".join([*ATTACK_NAMES, "pgd-K", "square-K"])
+            raise ValueError(f"unknown attack {name!r}; choose from {choices} or module:function")
+
+
+def takes_restarts(name: str) -> bool:
+    return is_plugin(name) or (is_signed(name) and named_attack(name).random_start)
 
 
 def passes(name: str) -> tuple[int, int]:
     """The forward-only and the gradient passes spent on an image that withstands an attack."""
-    if name == "autoattack":  # APGD: 10 x 100 steps; FAB: 9 x 100, two passes each; Square: 5,000
-        return 5900, 1900
-    return (1, 0) if name in ("clean", "transfer") else (1, named_attack(name).steps)
+    if name == "autoattack":  # APGD: 10 x 100 steps; FAB: 9 x 100, two passes each; then Square
+        return 900 + SQUARE_QUERIES, 1900
+    if name in ("clean", "transfer", "substitute"):
+        return (substitute.STEPS if name == "substitute" else 1), 0
+    if queries := square_queries(name):
+        return queries, 0
+    return 1, named_attack(name).steps if is_signed(name) else 20  # a guess for the others
 
 
 def scoring_batch_size(model: nn.Module) -> int:
@@ -55,41 +81,67 @@ def outcomes(
     *,
     seed: int = 0,
     transferred: Tensor | None = None,
+    restarts: int = 1,
 ) -> dict[str, Tensor]:
     """For `clean` and each attack, whether each image is right, clean and at every iterate.
 
     The attack `transfer` scores `transferred`, which `transfer_images` makes.
     """
     attacks = [attacks] if isinstance(attacks, str) else attacks
-    check_attacks(attacks)
+    check_attacks(name for name in attacks if name != UNBOUNDED)
     check_epsilon(epsilon)
     images.check_range()
     if "transfer" in attacks and transferred is None:
         raise ValueError("the attack 'transfer' needs the images that transfer_images makes")
-    clean = predictions(model, images) == images.labels.cpu()
-    results = {"clean": clean}
-    targets, size = clean.nonzero()[:, 0], scoring_batch_size(model)
+    results = {"clean": predictions(model, images) == images.labels.cpu()}
     for name in attacks:
+        right = results[name] = results["clean"].clone()
+        targets = images
         if name == "transfer" and transferred is not None:
-            moved = Images(transferred, images.labels)
-            results[name] = clean & (predictions(model, moved) == images.labels.cpu())
-            continue
-        results[name] = clean.clone()
+            targets = Images(transferred, images.labels)
+        size = _group_size(model, images, name)
         with evaluating(model, derive_seed(seed, name)):
-            for start in range(0, len(targets), size):
-                rows = targets[start : start + size]
-                results[name][rows] = _withstands(model, images[rows], name, epsilon)
+            for _ in range(restarts if takes_restarts(name) else 1):
+                for rows in right.nonzero()[:, 0].split(size) if right.any() else ():
+                    right[rows] = _withstands(model, targets[rows], name, epsilon)
     return results
 
 
+def _group_size(model: nn.Module, images: AnyImages, name: str) -> int:
+    batch = scoring_batch_size(model)
+    if not is_signed(name):
+        return batch
+    values = math.prod(images[:1].to("cpu").pixels.shape)
+    return batch * max(1, VALUES_IN_A_GROUP // (batch * values))
+
+
 def _withstands(model: nn.Module, images: AnyImages, name: str, epsilon: float) -> Tensor:
-    batch = images.to(device_of(model))
-    x, labels = batch.floats(), batch.labels
-    if name == "autoattack":
-        adversarial = autoattack(model, x, labels, epsilon)
-    else:
-        adversarial = perturb(model, x, labels, named_attack(name), epsilon, stop_when_fooled=True)
-    return is_right(model(adversarial), labels).cpu()
+    group, size = images.to(device_of(model)), scoring_batch_size(model)
+    attacked = adversarial_images(model, group.floats(), group.labels, name, epsilon)
+    logits = torch.cat([model(batch) for batch in attacked.split(size)])
+    return (require_finite(logits).argmax(1) == group.labels).cpu()
+
+
+def adversarial_images(
+    model: nn.Module, x: Tensor, labels: Tensor, name: str, epsilon: float
+) -> Tensor:
+    if name == "transfer":  # these were made beforehand
+        return x
+    if name == "substitute":
+        return substitute.substitute_attack(model, x, labels, epsilon)
+    if name == "autoattack" or square_queries(name):
+        return autoattack(model, x, labels, epsilon, square_queries(name))
+    if is_plugin(name):
+        with torch.enable_grad():
+            made = find_plugin(name)(model, x.clone(), labels.clone(), epsilon)
+        if not isinstance(made, Tensor) or made.shape != x.shape:
+            raise ValueError(f"{name} must return a tensor of the images' shape")
+        return require_finite(made.detach().to(x), f"images from {name}").clamp(*ball(x, epsilon))
+    attack, radius = (
+        (UNBOUNDED_WALK, ANY_DISTANCE) if name == UNBOUNDED else (named_attack(name), epsilon)
+    )
+    size = scoring_batch_size(model)
+    return perturb(model, x, labels, attack, radius, stop_when_fooled=True, batch_size=size)
 
 
 def transfer_images(source: nn.Module, images: AnyImages, epsilon: float) -> Tensor:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from fpbetter.averaging import Average
 from fpbetter.fitness import Scores, validate
 from fpbetter.images import AnyImages, batch_count, held_on, training_batches
+from fpbetter.launching import faster_forwards, launching
 from fpbetter.methods import named_method
 from fpbetter.methods.step import Step
 from fpbetter.muon import Muon
 from fpbetter.recipe import Recipe
-from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
+from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded, trains_in_bf16
 from fpbetter.sampler import Sampler
 
 OnStep = Callable[[float], None]
@@ -66,6 +67,9 @@ class Trainer:
             weight_decay=recipe.weight_decay,
             foreach=True,
         )
+        check_kernels(recipe, self.device.type)
+        self.forwards = faster_forwards(self.sampler.blocks, recipe.kernels)
+        self.bf16 = recipe.precision == "auto" and trains_in_bf16(model)
         self.average = Average(model, recipe.averaging) if recipe.averaging else None
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
@@ -89,6 +93,7 @@ class Trainer:
             seeded(derive_seed(self.recipe.seed, number), self.device),
             cudnn_mode(fast=True),
             torch.enable_grad(),
+            launching(self.forwards),
         ):
             loss, accuracy = self._train_once_through(on_step)
         seconds = time.perf_counter() - start
@@ -108,7 +113,12 @@ class Trainer:
         recipe = self.recipe
         steps = batch_count(len(self.images), recipe.batch_size)
         batches = training_batches(
-            self.images, recipe.batch_size, crop=recipe.crop, flip=recipe.flip, device=self.device
+            self.images,
+            recipe.batch_size,
+            crop=recipe.crop,
+            flip=recipe.flip,
+            balance=recipe.balance,
+            device=self.device,
         )
         totals = torch.zeros(2, device=self.device)  # read once, so that no step waits for it
         parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
@@ -117,7 +127,7 @@ class Trainer:
         for index, (x, labels) in enumerate(batches, len(self.history) * steps):
             progress = (index + 0.5) / (steps * recipe.epochs)
             self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-            step = Step(*parts, x, labels, index, progress)
+            step = Step(*parts, x, labels, index, progress, self.bf16)
             logits = self.method.train(step).detach()
             if self.average:
                 self.average.update(index + 1)
@@ -177,6 +187,15 @@ class Trainer:
             self.optimizer.state[weights[name]]["momentum_buffer"] = buffer
         self.history = [Epoch(**epoch) for epoch in values["history"]]
         self.sampler.p_min = values["p_min"]
+
+
+def check_kernels(recipe: Recipe, device: str) -> None:
+    if recipe.kernels == "eager":
+        return
+    if not named_method(recipe.method).replayable or recipe.logit_penalty:
+        raise ValueError(f"{recipe.method} with these settings runs only with eager kernels")
+    if recipe.kernels == "graphs" and device != "cuda":
+        raise ValueError("CUDA graphs need a GPU")
 
 
 def best_epoch(history: list[Epoch]) -> Epoch | None:

@@ -94,6 +94,8 @@ class Training(Settings):
     """Shift training images at random."""
     flip: bool = True
     """Mirror training images at random."""
+    balance: bool = False
+    """Draw each class equally often. Default: for your own images, if the classes are uneven."""
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Unless a preset sets it, 0.556 for fp-better's code variant and otherwise 0."""
     variant: Literal["code", "paper"] = "code"
@@ -122,6 +124,10 @@ class Training(Settings):
     """The radius of fp-better+'s random start, in epsilons."""
     logit_penalty: Annotated[float, Field(ge=0)] | None = None
     """The weight of fp-better+'s penalty on how far its step moves the logits."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """auto trains in bf16 where the processor has it. Scoring is always in fp32."""
+    kernels: Literal["eager", "graphs", "compiled"] = "eager"
+    """Train each block as CUDA graphs, or compiled. Neither has ever run on a GPU."""
 
 
 class TestImages(Settings):

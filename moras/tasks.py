@@ -20,6 +20,7 @@ from moras.storage.evaluations import Chunk
 from moras.storage.journal import Candidate
 from moras.workers.pool import Worker
 from search_spaces import Blueprint, build, find_architecture
+from search_spaces.folding import folded
 from search_spaces.sizes import count_parameters
 
 GRADIENT_PASS_COST = 2.5  # in forward passes
@@ -44,9 +45,9 @@ class TrainCandidate:
         trainer = Trainer(model, worker.images("train"), recipe)
         while not trainer.finished:
             trainer.run_epoch(lambda share: worker.report(0.8 * share))  # scoring is the rest
-        transferred = worker.arrays.get("transferred")
+        transferred, parameters = worker.arrays.get("transferred"), count_parameters(model)
         scores = validate(
-            trainer.result,
+            folded(trainer.result),
             worker.images("val"),
             self.attacks,
             recipe.epsilon,
@@ -60,7 +61,7 @@ class TrainCandidate:
             self.job.blueprint.architecture.genes or (),
             trainer.history[-1].unfit or scores.unfit or "ok",
             scores.accuracy,
-            count_parameters(model),
+            parameters,
             round(time.perf_counter() - start, 3),
         )
 

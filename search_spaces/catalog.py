@@ -1,15 +1,13 @@
 """Architectures by name or by genes, and the networks built from them."""
 
-import pkgutil
 import re
-import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fpbetter.plugins import find_plugin, is_plugin
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture, Blueprint
 from search_spaces.darts import Darts
 from search_spaces.nb201 import Nb201
@@ -25,17 +23,18 @@ PUBLISHED_CELLS = {
 }
 
 
-@cache
 def find_space(name: str) -> Space:
-    """A built-in space, or `module:Class` from an installed module or the current folder."""
+    """A built-in space, or a user's as `module:Class`."""
     if name in SPACES:
         return SPACES[name]
-    if not re.fullmatch(r"[\w.]+:\w+", name):
+    if not is_plugin(name):
         raise ValueError(f"unknown space {name!r}; give {', '.join(SPACES)} or module:Class")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    return _checked_space(name, find_plugin(name))
+
+
+@cache
+def _checked_space(name: str, kind: object) -> Space:
     try:
-        kind = pkgutil.resolve_name(name)
         if not (isinstance(kind, type) and issubclass(kind, Space)):
             raise TypeError("it is not a subclass of search_spaces.Space")
         space = kind()

@@ -41,12 +41,18 @@ class Cell(nn.Module):
     def forward(self, newer: Tensor, older: Tensor) -> Tensor:
         states = [self.older(older), self.newer(newer)]
         rectified: dict[int, Tensor] = {}
+        unweighted: dict[tuple[type, int], Tensor] = {}
 
         def follow(index: int) -> Tensor:
+            """Edges from one source share their ReLU, and equal poolings share all."""
             edge, source = self.edges[index], self.sources[index]
-            if follows_relu(edge) and source not in rectified:
+            if not follows_relu(edge):
+                if (key := (type(edge), source)) not in unweighted:
+                    unweighted[key] = edge(states[source])
+                return unweighted[key]
+            if source not in rectified:
                 rectified[source] = states[source].relu()
-            out: Tensor = edge(rectified[source] if follows_relu(edge) else states[source])
+            out: Tensor = edge(rectified[source])
             return out
 
         for first in range(0, len(self.edges), 2):

@@ -8,13 +8,47 @@ from torch.nn import functional as F
 
 
 def _will_backpropagate(x: Tensor) -> bool:
-    # A traced or exported graph gets torch's own operations.
-    return x.requires_grad and not torch.jit.is_tracing() and not torch.compiler.is_exporting()
+    """A traced, compiled or transformed graph gets torch's own operations."""
+    return (
+        x.requires_grad
+        and not torch.compiler.is_compiling()
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
 
 
-def every_other_pixel(x: Tensor, offset: int = 0) -> Tensor:
-    # Sliced as N x H x W x C, or the gradient would come back channels-first.
-    return x.permute(0, 2, 3, 1)[:, offset::2, offset::2].contiguous().permute(0, 3, 1, 2)
+def _grid(x: Tensor, offset: int) -> Tensor:
+    return x[:, :, offset::2, offset::2]
+
+
+def _spread(grids: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
+    """Puts `pixel_grids` back in place, with zeros between them."""
+    count, channels, height, width = shape
+    whole = grids[0].new_zeros(count, height, width, channels).permute(0, 3, 1, 2)
+    for offset, grid in enumerate(grids):
+        _grid(whole, offset).copy_(grid)
+    return whole
+
+
+class _PixelGrids(torch.autograd.Function):
+    """The gradient of slices would be several channels-first tensors of zeros, and their sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, count: int) -> tuple[Tensor, ...]:
+        ctx.shape = x.shape
+        return tuple(_grid(x, i).clone(memory_format=torch.channels_last) for i in range(count))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _spread(gradients, ctx.shape), None
+
+
+def pixel_grids(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The even pixels and, if `count` is 2, the odd ones."""
+    if not _will_backpropagate(x):
+        return tuple(_grid(x, offset) for offset in range(count))
+    grids: tuple[Tensor, ...] = _PixelGrids.apply(x, count)
+    return grids
 
 
 class _Concatenate(torch.autograd.Function):
@@ -37,46 +71,63 @@ def join_channels(parts: list[Tensor]) -> Tensor:
     return _Concatenate.apply(*parts) if _will_backpropagate(parts[0]) else torch.cat(parts, 1)
 
 
-class _DilatedDepthwise(torch.autograd.Function):
-    """oneDNN has a fast kernel only for the forward pass, so both gradients are posed as one."""
+def _padding(weight: Tensor, dilation: int) -> int:
+    return dilation * (weight.shape[2] // 2)
+
+
+def _convolve(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
+    return F.conv2d(x, weight, None, stride, _padding(weight, dilation), dilation, len(weight))
+
+
+class _Depthwise(torch.autograd.Function):
+    """oneDNN's forward pass is always fast, so both gradients are posed as one."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _dilated(x, weight)
+        ctx.shape, ctx.stride, ctx.dilation = x.shape, stride, dilation
+        return _convolve(x, weight, stride, dilation)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        x_gradient = _dilated(gradient, weight.flip(2, 3))
-        if x is None:
-            return x_gradient, None
-        # Each channel of each image is correlated with its own output gradient.
-        count, channels, height, width = x.shape
-        planes = x.permute(2, 3, 0, 1).reshape(1, height, width, -1).permute(0, 3, 1, 2)
-        filters = gradient.reshape(-1, 1, height, width)
-        each = F.conv2d(planes, filters, None, 2, weight.shape[2] - 1, groups=count * channels)
-        return x_gradient, each.reshape(count, *weight.shape).sum(0)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (x, weight), stride, dilation = ctx.saved_tensors, ctx.stride, ctx.dilation
+        spread = gradient if stride == 1 else _spread((gradient,), ctx.shape)
+        of_x = _convolve(spread, weight.flip(2, 3), 1, dilation)
+        of_weight = None if x is None else _weight_gradient(x, weight, gradient, stride, dilation)
+        return of_x, of_weight, None, None
 
 
-def _dilated(x: Tensor, weight: Tensor) -> Tensor:
-    return F.conv2d(x, weight, None, 1, weight.shape[2] - 1, dilation=2, groups=len(weight))
+def _weight_gradient(
+    x: Tensor, weight: Tensor, gradient: Tensor, stride: int, dilation: int
+) -> Tensor:
+    count, channels, height, width = x.shape
+    kernel, padding = weight.shape[2], _padding(weight, dilation)
+    if padding == 1:  # the only size at which oneDNN's own is fast
+        return nn.grad.conv2d_weight(x, weight.shape, gradient, stride, 1, 1, channels)  # type: ignore[no-any-return]
+    # Each channel of each image is correlated with its own output gradient.
+    planes = x.permute(2, 3, 0, 1).reshape(1, height, width, -1).permute(0, 3, 1, 2)
+    filters = gradient.reshape(-1, 1, *gradient.shape[2:])
+    each = F.conv2d(planes, filters, None, dilation, padding, stride, count * channels)
+    return each[..., :kernel, :kernel].reshape(count, *weight.shape).sum(0)
 
 
-class DilatedDepthwiseConv(nn.Conv2d):
-    """A depthwise convolution with dilation 2 and stride 1 or 2."""
+def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int = 1) -> Tensor:
+    """Padded so that only the stride changes the size. Stride and dilation are 1 or 2."""
+    if x.device.type != "cpu" or not _will_backpropagate(x):
+        return _convolve(x, weight, stride, dilation)
+    if stride == dilation == 2:  # it reads only the even pixels, where it is not dilated
+        (x,), stride, dilation = pixel_grids(x, 1), 1, 1
+    out: Tensor = _Depthwise.apply(x, weight.to(x.dtype), stride, dilation)
+    return out
 
-    def __init__(self, channels: int, kernel: int, stride: int) -> None:
-        super().__init__(channels, channels, kernel, stride, kernel - 1, 2, channels, bias=False)
+
+class DepthwiseConv(nn.Conv2d):
+    def __init__(self, channels: int, kernel: int, stride: int, dilation: int = 1) -> None:
+        padding = dilation * (kernel // 2)
+        super().__init__(channels, channels, kernel, stride, padding, dilation, channels, False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu" or not _will_backpropagate(x) or torch.is_autocast_enabled("cpu"):
-            return super().forward(x)
-        if self.stride[0] == 2:  # it reads only the even pixels, where it is not dilated
-            padding = self.kernel_size[0] // 2
-            return F.conv2d(every_other_pixel(x), self.weight, None, 1, padding, 1, self.groups)
-        out: Tensor = _DilatedDepthwise.apply(x, self.weight)
-        return out
+        return depthwise(x, self.weight, self.stride[0], self.dilation[0])
 
 
 class AveragePool(nn.Module):
@@ -91,8 +142,6 @@ class AveragePool(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        channels = x.shape[1]
-        ones = x.new_ones(channels, 1, 3, 3)
-        sums = F.conv2d(x, ones, None, self.stride, 1, groups=channels)
-        plane = torch.ones_like(x[:1])
-        return sums.div_(F.conv2d(plane, ones, None, self.stride, 1, groups=channels))
+        ones, plane = x.new_ones(x.shape[1], 1, 3, 3), x.new_ones(1, *x.shape[2:], x.shape[1])
+        counts = depthwise(plane.permute(0, 3, 1, 2), ones, self.stride)
+        return depthwise(x, ones, self.stride).div_(counts)

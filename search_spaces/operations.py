@@ -6,12 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from search_spaces.kernels import (
-    AveragePool,
-    DilatedDepthwiseConv,
-    every_other_pixel,
-    join_channels,
-)
+from search_spaces.kernels import AveragePool, DepthwiseConv, join_channels, pixel_grids
 
 
 def conv_bn(c_in: int, c_out: int, kernel: int = 1, stride: int = 1) -> nn.Sequential:
@@ -32,26 +27,23 @@ class FactorizedReduce(nn.Module):
         height, width = x.shape[2:]
         if height % 2 or width % 2:
             x = F.pad(x, (0, width % 2, 0, height % 2))
-        even, odd = (every_other_pixel(x, offset) for offset in (0, 1))
+        even, odd = pixel_grids(x, 2)
         out: Tensor = self.norm(join_channels([self.even(even), self.odd(odd)]))
         return out
 
 
 def _separable(kernel: int, channels: int, stride: int) -> nn.Module:
-    def depthwise(step: int) -> nn.Module:
-        return nn.Conv2d(channels, channels, kernel, step, kernel // 2, groups=channels, bias=False)
-
     return nn.Sequential(
-        depthwise(stride),
+        DepthwiseConv(channels, kernel, stride),
         *conv_bn(channels, channels),
         nn.ReLU(inplace=True),
-        depthwise(1),
+        DepthwiseConv(channels, kernel, 1),
         *conv_bn(channels, channels),
     )
 
 
 def _dilated(kernel: int, channels: int, stride: int) -> nn.Module:
-    depthwise = DilatedDepthwiseConv(channels, kernel, stride)
+    depthwise = DepthwiseConv(channels, kernel, stride, dilation=2)
     return nn.Sequential(depthwise, *conv_bn(channels, channels))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fpbetter.attacks import Attack, pgd_steps
 from fpbetter.methods import replaying, single_step, subnetworks, thinning
 from fpbetter.methods.step import Step
+from fpbetter.plugins import find_plugin, is_plugin
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,16 @@ class Method:
     approximate: bool = False  # one of its settings could not be confirmed from its source
     holds_out: bool = False  # it keeps a batch of the training images to watch
     final_from: float = 0  # the share of the training before which no epoch may be chosen
+    replayable: bool = False  # each pass ends before the next begins, as CUDA graphs need
     advised: Mapping[str, float] = field(default_factory=dict)  # fields of a `Recipe`
 
 
 METHODS = {
-    "fp-better": Method(subnetworks.fp_better),
-    "fp-better+": Method(subnetworks.fp_better_plus),
-    "standard": Method(single_step.standard),
-    "fgsm-rs": Method(single_step.fgsm_rs),
-    "n-fgsm": Method(single_step.n_fgsm),
+    "fp-better": Method(subnetworks.fp_better, replayable=True),
+    "fp-better+": Method(subnetworks.fp_better_plus, replayable=True),
+    "standard": Method(single_step.standard, replayable=True),
+    "fgsm-rs": Method(single_step.fgsm_rs, replayable=True),
+    "n-fgsm": Method(single_step.n_fgsm, replayable=True),
     "fgsm-ga": Method(single_step.fgsm_ga),
     "fgsm-ckpt": Method(single_step.fgsm_ckpt),
     "fastadv+": Method(single_step.fastadv_plus, approximate=True, holds_out=True),
@@ -41,7 +43,10 @@ METHODS = {
 def named_method(name: str) -> Method:
     if steps := pgd_steps(name):
         attack = Attack(steps, 0.5 if steps == 2 else 0.25, random_start=True)
-        return Method(partial(single_step.adversarial_training, attack))
+        return Method(partial(single_step.adversarial_training, attack), replayable=True)
+    if is_plugin(name):
+        return Method(find_plugin(name))
     if name not in METHODS:
-        raise ValueError(f"unknown method {name!r}; choose from {', '.join(METHODS)}, pgd-K")
+        choices = ", ".join([*METHODS, "pgd-K"])
+        raise ValueError(f"unknown method {name!r}; choose from {choices} or module:function")
     return METHODS[name]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from fpbetter.attacks import ATTACKS, Attack, perturb
 from fpbetter.images import AnyImages
 from fpbetter.recipe import Recipe
-from fpbetter.runtime import fast_logits, frozen
+from fpbetter.runtime import frozen
 from fpbetter.sampler import Sampler
 
 
@@ -27,13 +27,17 @@ class Step:
     labels: Tensor
     index: int
     progress: float  # the share of the training that is done
+    bf16: bool = False
 
     @property
     def epsilon(self) -> float:
         return self.recipe.epsilon_at(self.progress)
 
     def logits(self, x: Tensor) -> Tensor:
-        return fast_logits(self.model, x)
+        """Pixels and the loss stay in fp32."""
+        with torch.autocast(x.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            logits: Tensor = self.model(x)
+        return logits.float()
 
     def loss(self, logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
         smoothing = self.recipe.smoothing

@@ -254,7 +254,8 @@ def test_temporal_only_sampling_treats_all_blocks_alike():
     assert Sampler(model, Recipe(spatial=False)).keep_probabilities().tolist() == [0.5] * 3
 
 
-def test_a_stream_trains_like_images_in_memory_and_reads_a_batch_at_a_time(digits):
+def test_a_stream_trains_like_images_in_memory_and_reads_a_batch_at_a_time(digits, monkeypatch):
+    monkeypatch.setattr("fpbetter.scoring.VALUES_IN_A_GROUP", 1)  # as for large images
     sizes, one = [], small_network()
     other = copy.deepcopy(one)
 

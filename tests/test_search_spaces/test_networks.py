@@ -7,8 +7,10 @@ from benchmarks import textbook
 from fpbetter import SkippableBlock
 from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
 from search_spaces.catalog import PUBLISHED_CELLS
+from search_spaces.folding import folded
 from search_spaces.genome import OPERATIONS
-from search_spaces.kernels import AveragePool, DilatedDepthwiseConv
+from search_spaces.kernels import AveragePool, DepthwiseConv
+from search_spaces.operations import BUILDERS
 from search_spaces.sizes import count_parameters
 
 SIZES = [(28, 28), (30, 30), (33, 33), (20, 36), (3, 1)]
@@ -73,9 +75,9 @@ def test_fast_kernels_equal_torchs_own(size, stride):
     x = torch.randn(3, 6, *size).contiguous(memory_format=torch.channels_last).requires_grad_()
     pooled = F.avg_pool2d(x, 3, stride, 1, count_include_pad=False)
     cases = [(AveragePool(stride)(x), pooled, [x])]
-    for kernel in (3, 5):
-        conv = DilatedDepthwiseConv(6, kernel, stride)
-        plain = F.conv2d(x, conv.weight, None, stride, kernel - 1, 2, 6)
+    for kernel, dilation in ((3, 1), (5, 1), (7, 1), (3, 2), (5, 2)):
+        conv = DepthwiseConv(6, kernel, stride, dilation)
+        plain = F.conv2d(x, conv.weight, None, stride, conv.padding, dilation, 6)
         cases.append((conv(x), plain, [x, conv.weight]))
     for fast, plain, inputs in cases:
         direction = torch.randn_like(plain)
@@ -83,6 +85,41 @@ def test_fast_kernels_equal_torchs_own(size, stride):
             [out, *torch.autograd.grad(out, inputs, direction)] for out in (fast, plain)
         )
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs bf16")
+@pytest.mark.parametrize(("channels", "side"), [(8, 16), (16, 32), (24, 9)])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", OPERATIONS[1:])
+def test_every_operations_gradients_in_bf16_are_near_those_in_fp32(name, stride, channels, side):
+    operation = BUILDERS[name](channels, stride).to(memory_format=torch.channels_last)
+    x = torch.randn(8, channels, side, side).bfloat16().to(memory_format=torch.channels_last)
+    gradients = []
+    for bf16 in (False, True):
+        point = (x if bf16 else x.float()).clone().requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, bf16):
+            out = operation(point).float()
+        direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+        filters = [weight for weight in operation.parameters() if weight.ndim == 4]
+        gradients.append(torch.autograd.grad(out, [point, *filters], direction))
+    for exact, rough in zip(*gradients, strict=True):
+        assert (rough - exact).norm() < 0.15 * exact.norm()
+
+
+@pytest.mark.parametrize("name", ["DARTS", "ResNet-18", "PreActResNet-18", "MobileNet-V2"])
+def test_folding_changes_no_logit(name):
+    model, x = build(Blueprint(find_architecture(name), 5, 4, 3)), torch.rand(8, 3, 16, 16)
+    model(x)  # so that the statistics are not the initial ones
+    before, weights = model.eval()(x), len(model.state_dict())
+    torch.testing.assert_close(folded(model)(x), before, atol=1e-4, rtol=1e-4)
+    assert len(model.state_dict()) < weights
+
+
+def test_a_network_works_under_torchs_function_transforms():
+    model = build(Blueprint(find_architecture("DARTS"), 10, 4, 3)).eval()
+    x = torch.rand(2, 3, 8, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: model(x).sum())(x), expected)
 
 
 def test_grey_images_are_not_broadcast_into_a_colour_network():

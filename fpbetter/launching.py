@@ -1,0 +1,73 @@
+"""Fewer kernel launches in training. Each branch is its own unit, so a skipped one costs nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fpbetter.blocks import SkippableBlock
+
+Forward = Callable[..., Tensor]
+# All blocks share one function, which is compiled for each block, pass and batch size.
+MOST_COMPILATIONS = 2048
+
+
+class _Original(nn.Module):
+    """Capturing rewrites a module's forward, so each graph gets a module of its own."""
+
+    def __init__(self, branch: nn.Module) -> None:
+        super().__init__()
+        self.branch = branch
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return type(self.branch).forward(self.branch, *inputs)
+
+
+class Replayed:
+    """A branch as CUDA graphs: one for each kind of pass, captured when it is first needed."""
+
+    def __init__(self, branch: nn.Module) -> None:
+        self.branch, self.first_weights = branch, list(branch.parameters())[:1]
+        self.graphs: dict[object, Any] = {}
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        # The attack's pass has frozen weights, so its graph computes no gradients for them.
+        kind = tuple((t.shape, t.dtype, t.requires_grad) for t in (*inputs, *self.first_weights))
+        if kind not in self.graphs:
+            self.graphs[kind] = self._capture(inputs)
+        return self.graphs[kind](*inputs)
+
+    def _capture(self, inputs: Sequence[Tensor]) -> Any:
+        samples = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in inputs)
+        statistics = [(buffer, buffer.clone()) for buffer in self.branch.buffers()]
+        graph = torch.cuda.make_graphed_callables(
+            _Original(self.branch), samples, allow_unused_input=True
+        )
+        for buffer, before in statistics:  # the warm-up passes moved them
+            buffer.copy_(before)
+        return graph
+
+
+def faster_forwards(blocks: Sequence[SkippableBlock], kernels: str) -> dict[nn.Module, Forward]:
+    branches = [block.branch for block in blocks]
+    if kernels == "graphs":
+        return {branch: Replayed(branch) for branch in branches}
+    if kernels == "compiled":
+        config = torch._dynamo.config
+        config.recompile_limit = config.accumulated_recompile_limit = MOST_COMPILATIONS
+        return {branch: torch.compile(_Original(branch), dynamic=False) for branch in branches}
+    return {}
+
+
+@contextmanager
+def launching(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
+    """Outside, the model is as it was: scoring, copying and storing it never meet a graph."""
+    for branch, forward in forwards.items():
+        vars(branch)["forward"] = forward
+    try:
+        yield
+    finally:
+        for branch in forwards:
+            del vars(branch)["forward"]
