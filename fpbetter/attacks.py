@@ -89,7 +89,7 @@ def ball(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
 
 
 def with_gradient(logits: Tensor, x: Tensor) -> Tensor:
-    """A model that cuts the gradient off gets one of zero, so that other attacks have their turn."""
+    """A model that cuts the gradient off gets one of zero, so other attacks get their turn."""
     return logits + 0 * x.sum() if x.requires_grad and not logits.requires_grad else logits
 
 

@@ -1,4 +1,4 @@
-"""Fewer kernel launches in training. Each branch is its own unit, so a skipped one costs nothing."""
+"""Fewer kernel launches in training. Each branch is a unit, so a skipped one costs nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -96,7 +96,7 @@ def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
 def trains_in_bf16(model: nn.Module) -> bool:
     """Whether its processor has bf16, and its layers gain from that."""
     if device_of(model).type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # On a CPU, the bf16 gradients of torch's own grouped convolutions are slow, and some are wrong.
     grouped = any(type(layer) is nn.Conv2d and layer.groups > 1 for layer in model.modules())
     return device_of(model).type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not grouped

@@ -1,18 +1,20 @@
 """The command line. Commands import their work late, so that --help does not wait for torch."""
 
+import json
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from moras import terminal
+from moras import api, terminal
 from moras.config import Sources, describe
 from moras.errors import InputError, RunError, Stopped
+from moras.formats import as_csv
 from moras.settings import (
     CalibrateSettings,
     CompareSettings,
@@ -23,6 +25,10 @@ from moras.settings import (
     Settings,
     TuneSettings,
 )
+from moras.workers import server
+
+if TYPE_CHECKING:
+    from moras.commands.plan import Plan
 
 app = App(
     name="moras",
@@ -42,13 +48,27 @@ Out = Annotated[Path | None, Parameter(help="The folder for the results.")]
 From = Annotated[
     Path | None, Parameter(name="--from", help="The search whose finalist --arch names.")
 ]
+Model = Annotated[Path, Parameter(help="A model's folder, or a run's for its recommended model.")]
+Checkpoint = Annotated[Literal["best", "last"], Parameter(help="Which weights. Default: best.")]
 DryRun = Annotated[
     bool, Parameter(negative=(), help="Print the settings and the cost, and store nothing.")
 ]
 
 
 def _sources(configs: list[str] | None, flags: Settings | None) -> Sources:
-    return Sources.read(configs or [], flags.model_dump(exclude_unset=True) if flags else {})
+    sources = Sources.read(configs or [], flags.model_dump(exclude_unset=True) if flags else {})
+    if not any(layer.get("ray") or layer.get("table") for layer in sources.layers):
+        server.start_early()
+    return sources
+
+
+def _follow(plan: "Plan[Any]", *, dry_run: bool) -> None:
+    from moras.costs.printing import print_costs
+
+    if dry_run:
+        print_costs(plan.context, plan.costs)
+    elif words := plan.next_step(plan.carry_out()):
+        terminal.suggest(*words)
 
 
 @app.command(sort_key=0)
@@ -61,9 +81,9 @@ def search(
 ) -> None:
     """Search for architectures that are accurate and robust."""
     sources = _sources(config, flags)
-    from moras.commands import search_command
+    from moras.commands.searches import plan_search
 
-    search_command(sources, out, dry_run=dry_run)
+    _follow(plan_search(sources, out), dry_run=dry_run)
 
 
 @app.command(sort_key=1)
@@ -77,14 +97,14 @@ def retrain(
 ) -> None:
     """Train one architecture fully, then evaluate it."""
     sources = _sources(config, flags)
-    from moras.commands import retrain_command
+    from moras.commands.models import plan_retrain
 
-    retrain_command(sources, out, search_folder, dry_run=dry_run)
+    _follow(plan_retrain(sources, out, search_folder), dry_run=dry_run)
 
 
 @app.command(sort_key=2)
 def evaluate(
-    model: Annotated[Path, Parameter(help="A folder that retrain wrote.")],
+    model: Annotated[str, Parameter(help="A model's or a run's folder, or module:function.")],
     /,
     *,
     config: Configs = None,
@@ -92,11 +112,11 @@ def evaluate(
     dry_run: DryRun = False,
     flags: Annotated[EvaluateSettings | None, FLAT] = None,
 ) -> None:
-    """Attack a stored model on test images."""
+    """Attack a model on test images."""
     sources = _sources(config, flags)
-    from moras.commands import evaluate_command
+    from moras.commands.models import plan_evaluate
 
-    evaluate_command(model, sources, out, dry_run=dry_run)
+    _follow(plan_evaluate(model, sources, out), dry_run=dry_run)
 
 
 @app.command(sort_key=3)
@@ -112,9 +132,9 @@ def run(
     Sizes apply to the search; --retrain.epochs and the like apply to the retraining.
     """
     sources = _sources(config, flags)
-    from moras.commands import run_command
+    from moras.commands.run import plan_run
 
-    run_command(sources, out, dry_run=dry_run)
+    _follow(plan_run(sources, out), dry_run=dry_run)
 
 
 @app.command(sort_key=4)
@@ -128,9 +148,9 @@ def tune(
 ) -> None:
     """Tune FP-Better's mu for one architecture, on validation images."""
     sources = _sources(config, flags)
-    from moras.studies import tune_command
+    from moras.commands.studies import plan_tune
 
-    tune_command(sources, out, search_folder, dry_run=dry_run)
+    _follow(plan_tune(sources, out, search_folder), dry_run=dry_run)
 
 
 @app.command(sort_key=5)
@@ -143,9 +163,9 @@ def compare(
 ) -> None:
     """Train and evaluate a grid of architectures, methods, seeds and other settings."""
     sources = _sources(config, flags)
-    from moras.studies import compare_command
+    from moras.commands.studies import plan_compare
 
-    compare_command(sources, out, dry_run=dry_run)
+    _follow(plan_compare(sources, out), dry_run=dry_run)
 
 
 @app.command(sort_key=6)
@@ -158,9 +178,44 @@ def calibrate(
 ) -> None:
     """Train the reference networks like candidates, for the means and deviations in f2."""
     sources = _sources(config, flags)
-    from moras.commands import calibrate_command
+    from moras.commands.searches import plan_calibrate
 
-    calibrate_command(sources, out, dry_run=dry_run)
+    _follow(plan_calibrate(sources, out), dry_run=dry_run)
+
+
+@app.command(sort_key=7)
+def report(folder: Annotated[Path, Parameter(help="Any folder of results.")], /) -> None:
+    """Build a folder's report.html again, also while it is in use."""
+    terminal.say(str(api.report(folder)))
+
+
+@app.command(sort_key=8)
+def export(model: Model, /, *, out: Out = None, checkpoint: Checkpoint = "best") -> None:
+    """Write a model as ONNX and for torch.export, and check both against the original."""
+    files = api.export(model, out=out, checkpoint=checkpoint)
+    terminal.say(f"{files.onnx}\n{files.torch_export}")
+    terminal.note(f"Their logits are within {files.largest_difference:.1e} of the original's")
+
+
+@app.command(sort_key=9)
+def predict(
+    model: Model,
+    images: Annotated[list[Path], Parameter(help="Image files, or folders of them.")],
+    /,
+    *,
+    format: Annotated[Literal["table", "csv", "json"], Parameter(help="Default: table.")] = "table",
+    checkpoint: Checkpoint = "best",
+) -> None:
+    """Print each image's class and the model's confidence."""
+    found = api.predict(model, images, checkpoint=checkpoint)
+    rows = [{"file": p.file, "class": p.label, "confidence": p.confidence} for p in found]
+    if format == "json":
+        whole = [row | {"confidences": p.confidences} for row, p in zip(rows, found, strict=True)]
+        print(json.dumps(whole, indent=2))
+    elif format == "csv":
+        print(as_csv(rows), end="")
+    else:
+        terminal.table(list(rows[0]), ([p.file, p.label, f"{p.confidence:.1%}"] for p in found))
 
 
 @contextmanager

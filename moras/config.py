@@ -158,7 +158,9 @@ def _read_file(path: Path) -> Values:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read config file {path}: {error}") from None
     settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
-    values = known(content, [*settings, *SECTIONS, "presets", "rows", "source"], str(path))
+    values = known(
+        content, [*settings, *SECTIONS, "presets", "rows", "source", "baselines"], str(path)
+    )
     for section in SECTIONS.keys() & values.keys():
         if section != "tune" or isinstance(values[section], dict):
             fields = list(SECTIONS[section].model_fields)

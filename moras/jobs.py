@@ -67,8 +67,11 @@ def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: 
             WORKER_BASE_BYTES + CELL_BYTES * images * pixels * blueprint.channels * blueprint.cells
         )
     with torch.device("meta"):
-        model = build(blueprint)
-        activations = images * count_activations(model, image_shape)
+        return module_bytes(build(blueprint), image_shape, batch_size)
+
+
+def module_bytes(spare: nn.Module, image_shape: tuple[int, ...], batch_size: int) -> float:
+    activations = max(batch_size, 128) * count_activations(spare, image_shape)
     return (
-        WORKER_BASE_BYTES + ACTIVATION_BYTES * activations + WEIGHT_BYTES * count_parameters(model)
+        WORKER_BASE_BYTES + ACTIVATION_BYTES * activations + WEIGHT_BYTES * count_parameters(spare)
     )

@@ -11,6 +11,7 @@ from moras import terminal
 from moras.config import CONFIGS, Request, Values
 from moras.errors import InputError, as_input_error
 from moras.evolution.archive import Finalist
+from moras.parsing import dataset_label
 from moras.settings import SearchSettings
 from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
@@ -30,7 +31,7 @@ def family(settings: SearchSettings) -> str:
     """Another objective, another space or a table gives other names, so that none is shadowed."""
     parts = [
         "SGANet" if settings.objective == "clean" else "MORNet",
-        "table" if settings.table else settings.dataset,
+        "table" if settings.table else dataset_label(settings.dataset),
         settings.space.rpartition(":")[2] if settings.space != DEFAULT_SPACE else None,
         settings.objective if settings.objective not in ("mean", "clean") else None,
     ]

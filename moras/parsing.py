@@ -1,9 +1,29 @@
 """Values as people type them in a flag or a config file."""
 
+import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+DATASETS = ("cifar10", "cifar100", "digits", "tiny-imagenet", "imagenet")
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def dataset(value: Any) -> str:
+    """A built-in data set's name, or else a whole path."""
+    if not isinstance(value, str | os.PathLike) or not str(value).strip():
+        raise ValueError(f"give a folder, an .npz file, or one of {', '.join(DATASETS)}")
+    return str(value) if value in DATASETS else str(Path(value).expanduser().resolve())
+
+
+def dataset_label(name: str) -> str:
+    """For folders' and finalists' names. A user's own data never takes a built-in one's."""
+    if name in DATASETS:
+        return name
+    label = re.sub(r"[\W_]+", "-", Path(name).name.removesuffix(".npz")).strip("-")[:40] or "images"
+    is_taken = re.match(rf"({'|'.join(DATASETS)}|table|[vf][12])(-|$)", label.lower())
+    return f"own-{label}" if is_taken else label
 
 
 def epsilon(value: Any) -> float:
@@ -28,8 +48,9 @@ def duration(value: Any) -> float:
 
 def lower_case(value: Any) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
-    names = (name.strip().lower() for item in items for name in str(item).split(","))
-    return tuple(dict.fromkeys(name for name in names if name))
+    names = (name.strip() for item in items for name in str(item).split(","))
+    # A plug-in, as module:function, keeps its spelling.
+    return tuple(dict.fromkeys(name if ":" in name else name.lower() for name in names if name))
 
 
 def listed(value: Any) -> tuple[str, ...]:
@@ -58,4 +79,5 @@ def amount(value: Any) -> int:
 
 
 def architecture(value: Any) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    is_genes = isinstance(value, Iterable) and not isinstance(value, str)
+    return ",".join(map(str, value)) if is_genes else str(value)

@@ -36,12 +36,12 @@ class Settings(BaseModel):
 
 
 class Shared(Settings):
-    dataset: Literal["cifar10", "cifar100", "digits", "tiny-imagenet", "imagenet"] = "cifar10"
-    """The images to learn from."""
+    dataset: Annotated[str, BeforeValidator(parsing.dataset)] = "cifar10"
+    """Your class folders or .npz file, or cifar10, cifar100, digits, tiny-imagenet, imagenet."""
     data_dir: Location | None = None
     """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
     image_size: Annotated[int, Field(ge=4, le=512)] | None = None
-    """Resize the images to this height and width. Default: the data set's own, 224 for imagenet."""
+    """Resize the images to this height and width. Default: their own up to 64, and else 32."""
     stream: bool | None = None
     """Read image files a batch at a time. Default: if they are large or would fill the memory."""
     epsilon: Annotated[float, BeforeValidator(parsing.epsilon)] = 8 / 255
@@ -75,7 +75,7 @@ class Training(Settings):
     """2 halves the images in the first layer, for about a quarter of the cost."""
     method: str = "fp-better"
     """fp-better, fp-better+, standard, fgsm-rs, n-fgsm, pgd-K, fastadv+, fastadvw, free, yopo,
-    fgsm-ga, fgsm-ckpt, stochastic, dropout or ticket."""
+    fgsm-ga, fgsm-ckpt, stochastic, dropout, ticket, or your own as module:function."""
     epochs: Count = 110
     """Passes over the training images."""
     batch_size: Annotated[int, Field(ge=2)] = 128
@@ -130,16 +130,21 @@ class Training(Settings):
     """Train each block as CUDA graphs, or compiled. Neither has ever run on a GPU."""
 
 
-class TestImages(Settings):
+class Thoroughness(Settings):
     test_images: Count | None = None
     """How many test images every attack is run on."""
     autoattack_images: Count | None = None
     """A smaller number of them for AutoAttack."""
+    restarts: Annotated[int, Field(ge=1, le=1000)] = 1
+    """How often each attack with a random start tries an image."""
+    checks: bool = True
+    """Look for masked gradients, and measure accuracy against epsilon."""
 
 
-class Testing(TestImages):
+class Testing(Thoroughness):
     attacks: Attacks = ("pgd-10", "pgd-20", "pgd-50", "cw", "autoattack")
-    """Comma-separated: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+    """Comma-separated: fgsm, bim, pgd, ffgsm, pgd-K, cw, transfer, substitute, square, autoattack,
+    or your own as module:function."""
     checkpoint: Literal["best", "last"] = "best"
     """Which weights to evaluate."""
     transfer_from: Location | None = None
@@ -200,7 +205,9 @@ class RetrainSettings(Retraining, Shared):
     """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes."""
 
 
-class RunSettings(TestImages, SearchSettings):
+class RunSettings(Thoroughness, SearchSettings):
+    baselines: Names = ()
+    """Architectures to train and evaluate beside the finalists, such as DARTS,ResNet-18."""
     retrain: Retraining | None = None
 
 
@@ -234,6 +241,8 @@ class CompareSettings(Retraining, Shared):
     """Comma-separated seeds. Default: --seed and the next two."""
     vary: Annotated[tuple[str, ...], BeforeValidator(parsing.one_or_more)] = ()
     """Another setting and its values, such as epsilon=4/255,8/255. Repeatable."""
+    checks: bool = False
+    """Look for masked gradients in every model, and measure its accuracy against epsilon."""
     landscape: bool = False
     """Also draw each row's loss landscape."""
     budget: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
@@ -243,4 +252,4 @@ class CompareSettings(Retraining, Shared):
 
 
 # These may differ when a folder is continued.
-CHANGEABLE = frozenset({"budget", "time_limit", "workers", "device", "ray", "stream"})
+CHANGEABLE = frozenset({"budget", "time_limit", "workers", "device", "ray", "stream", "baselines"})

@@ -1,10 +1,13 @@
 """Results as they are printed."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moras import terminal
+from moras.evaluation.accuracies import accuracy_rows
 from moras.evolution.archive import Archive, Finalist
+from moras.formats import cells_of
 
 if TYPE_CHECKING:  # Optuna is slow to import
     from moras.tuning.study import Trial
@@ -24,37 +27,61 @@ def print_front(archive: Archive, candidates: int) -> None:
     )
     if counts := {finalist.trainings for finalist in archive.finalists if finalist.trainings}:
         terminal.say(f"The leaders' figures are means of up to {max(counts)} trainings")
-    terminal.table(
-        ["name", "f1", "f2", *archive.finalists[0].accuracy, "parameters", "front"],
-        (
-            [
-                finalist.name,
-                f"{finalist.f1:.3f}",
-                f"{finalist.f2:.2f}",
-                *map(terminal.percent, finalist.accuracy.values()),
-                f"{finalist.parameters:,}",
-                _place(finalist),
-            ]
-            for finalist in archive.finalists
-        ),
-    )
+    print_rows(finalist_rows(archive))
+
+
+def finalist_rows(archive: Archive) -> list[dict[str, str]]:
+    return [
+        {"name": finalist.name, "f1": f"{finalist.f1:.3f}", "f2": f"{finalist.f2:.2f}"}
+        | {name: terminal.percent(share) for name, share in finalist.accuracy.items()}
+        | {"parameters": f"{finalist.parameters:,}" if finalist.parameters else ""}
+        | {"front": _place(finalist)}
+        for finalist in archive.finalists
+    ]
+
+
+def evaluation_rows(result: dict[str, Any]) -> list[dict[str, str]]:
+    return [
+        {
+            "attack": name,
+            "accuracy": terminal.percent(share),
+            "95% interval": f"{100 * low:.1f} to {100 * high:.1f}",
+            "images": f"{count:,}",
+        }
+        for name, share, (low, high), count in accuracy_rows(result)
+    ]
+
+
+def evaluation_notes(result: dict[str, Any]) -> list[str]:
+    notes = []
+    if checks := result.get("checks"):
+        if not checks["signs"]:
+            notes.append(f"No sign of masked gradients, on {checks['images']} images.")
+        else:
+            notes.append(
+                f"The gradients look masked: {'; '.join(checks['signs'])}. So attacks that need "
+                "none count in the worst case. Trust only that figure, and only as an upper bound."
+            )
+    if result["autoattack_version"] not in (None, "standard"):
+        notes.append(f"With so few classes, AutoAttack is {result['autoattack_version']}.")
+    return notes
+
+
+def print_rows(rows: Sequence[Mapping[str, str]]) -> None:
+    header, *cells = cells_of(rows)
+    terminal.table(header, cells)
 
 
 def print_evaluation(result: dict[str, Any], folder: Path) -> None:
     images = "test" if result["split"] == "test" else "validation"
+    checkpoint = f" {result['checkpoint']} checkpoint," if result["checkpoint"] else ""
     terminal.say(
-        f"{result['model']} ({folder}), {result['checkpoint']} checkpoint, "
+        f"{result['model']} ({folder}),{checkpoint} "
         f"on {images} images at epsilon {terminal.in_255ths(result['epsilon'])}"
     )
-    counts = {"clean": result["images"], **result["attack_images"]}
-    rows = [(name, share, counts[name]) for name, share in result["accuracy"].items()]
-    rows.append(("worst case", result["worst_case"], result["worst_case_images"]))
-    terminal.table(
-        ["attack", "accuracy", "images"],
-        ([name, terminal.percent(share), f"{count:,}"] for name, share, count in rows),
-    )
-    if result["autoattack_version"] not in (None, "standard"):
-        terminal.say(f"With so few classes, AutoAttack is {result['autoattack_version']}")
+    print_rows(evaluation_rows(result))
+    for note in evaluation_notes(result):
+        terminal.say(note)
 
 
 def print_references(
@@ -73,53 +100,56 @@ def print_references(
     terminal.table(["network", "method", *names], rows)
 
 
-def _values(params: dict[str, float]) -> list[str]:
-    return [f"{value:.4g}" for value in params.values()]
+def _values(params: dict[str, float]) -> dict[str, str]:
+    return {name: f"{value:.4g}" for name, value in params.items()}
+
+
+def trial_rows(trials: Sequence["Trial"]) -> list[dict[str, str]]:
+    return [
+        {
+            "trial": str(trial.index),
+            **_values(trial.params),
+            "pgd-10": terminal.percent(trial.value),
+        }
+        | {"state": trial.state, "training": terminal.duration(trial.seconds)}
+        for trial in trials
+    ]
 
 
 def print_trials(trials: list["Trial"]) -> None:
     terminal.say("Trials, on validation images; trial 0 has the default values")
-    terminal.table(
-        ["trial", *trials[0].params, "pgd-10", "state", "training"],
-        (
-            [
-                str(trial.index),
-                *_values(trial.params),
-                terminal.percent(trial.value),
-                trial.state,
-                terminal.duration(trial.seconds),
-            ]
-            for trial in trials
-        ),
-    )
+    print_rows(trial_rows(trials))
+
+
+def leader_rows(verdict: "Verdict") -> list[dict[str, str]]:
+    return [
+        {"trial": str(leader.trial), **_values(leader.params)}
+        | {
+            "clean": terminal.percent(leader.clean),
+            "autoattack": terminal.spread(leader.autoattack),
+        }
+        | {"training": terminal.duration(leader.training_seconds)}
+        for leader in verdict.leaders
+    ]
+
+
+def leaders_heading(verdict: "Verdict") -> str:
+    seeds = len(verdict.leaders[0].autoattack)
+    return f"The leaders under {seeds} new seeds; AutoAttack on {verdict.images} validation images"
+
+
+def conclusion(verdict: "Verdict | None", best: dict[str, float]) -> str:
+    named = ", ".join(f"{name} {value}" for name, value in _values(best).items())
+    if verdict is None:
+        return f"Best: {named}. No trial was repeated, so its lead may be noise"
+    if verdict.leaders[0].trial == 0:
+        return f"Best: the default, {named}. Tuning gained nothing"
+    gain = f"{100 * verdict.gain:.1f} ± {100 * verdict.noise:.1f} points over the default"
+    return f"Best: {named}, by {gain}" + (". That gain is within noise" * verdict.within_noise)
 
 
 def print_verdict(verdict: "Verdict | None", best: dict[str, float]) -> None:
-    named = ", ".join(f"{name} {value:.4g}" for name, value in best.items())
-    if verdict is None:
-        terminal.say(f"Best: {named}. No trial was repeated, so its lead may be noise")
-        return
-    seeds = len(verdict.leaders[0].autoattack)
-    terminal.say(
-        f"The leaders under {seeds} new seeds; AutoAttack on {verdict.images} validation images"
-    )
-    terminal.table(
-        ["trial", *best, "clean", "autoattack", "training"],
-        (
-            [
-                str(leader.trial),
-                *_values(leader.params),
-                terminal.percent(leader.clean),
-                terminal.spread(leader.autoattack),
-                terminal.duration(leader.training_seconds),
-            ]
-            for leader in verdict.leaders
-        ),
-    )
-    gain = f"{100 * verdict.gain:.1f} ± {100 * verdict.noise:.1f} points over the default"
-    if verdict.leaders[0].trial == 0:
-        terminal.say(f"Best: the default, {named}. Tuning gained nothing")
-    elif verdict.within_noise:
-        terminal.say(f"Best: {named}, by {gain}. That gain is within noise")
-    else:
-        terminal.say(f"Best: {named}, by {gain}")
+    if verdict:
+        terminal.say(leaders_heading(verdict))
+        print_rows(leader_rows(verdict))
+    terminal.say(conclusion(verdict, best))

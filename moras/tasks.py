@@ -1,4 +1,4 @@
-"""The work that workers do. Each task is a pure function of its fields and the shared images."""
+"""The trainings that workers do. Each is a pure function of its fields and the shared images."""
 
 import time
 from dataclasses import dataclass, replace
@@ -6,30 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load
-from torch import nn
 
-from fpbetter import Epoch, Trainer, outcomes, train, transfer_images, validate
-from fpbetter.landscape import loss_landscape
-from fpbetter.runtime import derive_seed
-from fpbetter.scoring import passes, scoring_batch_size
+from fpbetter import Epoch, Trainer, train, transfer_images, validate
 from moras.jobs import Job
 from moras.settings import Shared
 from moras.storage.checkpoint import pack, unpack
-from moras.storage.evaluations import Chunk
 from moras.storage.journal import Candidate
 from moras.workers.pool import Worker
-from search_spaces import Blueprint, build, find_architecture
+from search_spaces import find_architecture
 from search_spaces.folding import folded
 from search_spaces.sizes import count_parameters
-
-GRADIENT_PASS_COST = 2.5  # in forward passes
-
-
-def attack_cost(attack: str) -> float:
-    """In forward passes, for an image that withstands it."""
-    forward, gradient = passes(attack)
-    return forward + GRADIENT_PASS_COST * gradient
 
 
 @dataclass(frozen=True)
@@ -84,6 +70,7 @@ class MakeTransferImages:
             learning_rate=0.1,
             label_smoothing=0,
             averaging=0,
+            kernels="eager",
             optimizer="sgd",
         )
         return cls(replace(source, recipe=recipe), scored)
@@ -92,36 +79,6 @@ class MakeTransferImages:
         model, recipe = self.job.new_model(worker.device), self.job.recipe
         train(model, worker.images("train"), recipe, on_step=worker.report)
         return transfer_images(model, worker.images(self.scored), recipe.epsilon).numpy()
-
-
-def _restored(blueprint: Blueprint, weights: bytes, device: str) -> nn.Module:
-    model = build(blueprint).to(device)
-    model.load_state_dict(load(weights))
-    return model
-
-
-@dataclass(frozen=True)
-class AttackStoredSource:
-    """The transfer attack's images, from a model that is already trained."""
-
-    blueprint: Blueprint
-    weights: bytes
-    epsilon: float
-
-    def __call__(self, worker: Worker) -> NDArray[np.float32]:
-        model = _restored(self.blueprint, self.weights, worker.device)
-        return transfer_images(model, worker.images("test"), self.epsilon).numpy()
-
-
-@dataclass(frozen=True)
-class MapLandscape:
-    blueprint: Blueprint
-    weights: bytes
-    epsilon: float
-
-    def __call__(self, worker: Worker) -> list[list[float]]:
-        model = _restored(self.blueprint, self.weights, worker.device)
-        return loss_landscape(model, worker.images("test"), self.epsilon).tolist()
 
 
 @dataclass(frozen=True)
@@ -140,39 +97,3 @@ class TrainEpoch:
         done = len(trainer.history)
         epoch = trainer.run_epoch(lambda share: worker.report(share * recipe.epochs - done))
         return pack(*trainer.state()), epoch
-
-
-@dataclass(frozen=True)
-class AttackChunk:
-    """Whether each test image of a chunk withstands one attack, or is right clean."""
-
-    blueprint: Blueprint
-    weights: bytes
-    epsilon: float
-    seed: int
-    chunk: Chunk
-    transfer: str  # the name of the shared array with this model's transferred images
-
-    def __call__(self, worker: Worker) -> list[bool]:
-        model = _restored(self.blueprint, self.weights, worker.device)
-        attack, start, stop = self.chunk
-        rows = slice(start, stop)
-        batches = max(1, (stop - start) / scoring_batch_size(model))
-        spent, most = 0.0, batches * attack_cost(attack)
-
-        def report_pass(_model: nn.Module, inputs: tuple[torch.Tensor]) -> None:
-            nonlocal spent
-            spent += GRADIENT_PASS_COST if inputs[0].requires_grad else 1
-            worker.report(min(1, spent / most))
-
-        model.register_forward_pre_hook(report_pass)
-        transferred = worker.arrays.get(self.transfer)
-        results = outcomes(
-            model,
-            worker.images("test")[rows],
-            [] if attack == "clean" else [attack],
-            self.epsilon,
-            seed=derive_seed(self.seed, start),
-            transferred=None if transferred is None else torch.from_numpy(transferred[rows]),
-        )
-        return results[attack].tolist()

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 
 LOG_INTERVAL_SECONDS = 30
 
-_out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-_err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+_plain = partial(Console, markup=False, emoji=False, highlight=False, force_jupyter=False)
+_out, _err = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
 
 
 def say(text: str) -> None:
@@ -41,7 +42,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for row in rows:
         grid.add_row(*row)
     # Wider than any table, since a narrow terminal would otherwise cut the figures short.
-    Console(markup=False, emoji=False, highlight=False, width=1000).print(grid)
+    _plain(width=1000).print(grid)
 
 
 def command(*words: object) -> str:

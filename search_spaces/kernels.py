@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 
 def _will_backpropagate(x: Tensor) -> bool:
@@ -103,7 +104,8 @@ def _weight_gradient(
     count, channels, height, width = x.shape
     kernel, padding = weight.shape[2], _padding(weight, dilation)
     if padding == 1:  # the only size at which oneDNN's own is fast
-        return nn.grad.conv2d_weight(x, weight.shape, gradient, stride, 1, 1, channels)  # type: ignore[no-any-return]
+        own: Tensor = conv2d_weight(x, weight.shape, gradient, stride, 1, 1, channels)
+        return own
     # Each channel of each image is correlated with its own output gradient.
     planes = x.permute(2, 3, 0, 1).reshape(1, height, width, -1).permute(0, 3, 1, 2)
     filters = gradient.reshape(-1, 1, *gradient.shape[2:])

@@ -8,12 +8,14 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
-from helpers import TINY_RETRAIN, TINY_SEARCH
+from helpers import QUICK, TINY_RETRAIN, TINY_SEARCH, coloured_images
 from hypothesis import settings
+from PIL import Image
 
 from fpbetter import Images, Recipe, train
 from moras.cli import execute
 from moras.data import Dataset
+from moras.reporting.parts import Picture
 from search_spaces import Blueprint, build, find_architecture
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -28,8 +30,12 @@ class Result:
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
+def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test works in its own folder, and a download can only reach this machine."""
+    if not request.node.get_closest_marker("draws"):  # drawing takes longer than most tests
+        monkeypatch.setattr(
+            "moras.reporting.parts.Picture.drawn", lambda *_, **__: Picture(b"", "")
+        )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     for name in ("CIFAR10", "CIFAR100"):
@@ -82,6 +88,31 @@ def finished_search(tmp_path_factory):
     assert execute(["search", *TINY_SEARCH, "--workers", "1", "--out", str(folder)]) == 0
     assert len(json.loads((folder / "finalists.json").read_text())) >= 4
     return folder
+
+
+@pytest.fixture(scope="session")
+def own_run(tmp_path_factory):
+    """A finished run on a folder of mixed files, a tenth of them mislabelled, and that folder."""
+    folder = tmp_path_factory.mktemp("own")
+    for number, (pixels, label) in enumerate(zip(*coloured_images(150, 0, size=16), strict=True)):
+        name = ("<script>", "=1+1", "$猫 b$")[(label + (number % 10 == 0)) % 3]
+        (folder / "images" / name).mkdir(parents=True, exist_ok=True)
+        file = folder / "images" / name / f"{number}.{'JPG' if number % 2 else 'png'}"
+        Image.fromarray(pixels[: 8 + number % 9]).save(file)
+    words = ["run", "--dataset", folder / "images", "--image-size", 10, *QUICK, "--epochs", 5]
+    words += [
+        "--budget",
+        1,
+        "--baselines",
+        "AdvRush",
+        "--retrain.attacks",
+        "pgd",
+        "--device",
+        "cpu",
+    ]
+    words += ["--retrain.epochs", 6, "--retrain.cells", 1, "--retrain.channels", 4]
+    assert execute([*map(str, words), "--out", str(folder / "run")]) == 0
+    return folder / "run", folder / "images"
 
 
 @pytest.fixture(scope="session")

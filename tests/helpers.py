@@ -8,6 +8,7 @@ ROOT = Path(__file__).parents[1]
 TINY = ["--dataset", "digits", "--device", "cpu", "--channels", "4", "--cells", "2"]
 TINY_SEARCH = [*TINY, "--epochs", "1", "--val-images", "64", "--budget", "6", "--population", "4"]
 TINY_RETRAIN = [*TINY, "--arch", "DARTS", "--epochs", "4", "--attacks", "fgsm,pgd-10,cw"]
+QUICK = ["--channels", 4, "--cells", 2, "--epochs", 1, "--attacks", "fgsm"]
 
 
 def read(path):

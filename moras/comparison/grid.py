@@ -61,7 +61,14 @@ class Grid:
                 json.dumps([row.settings, row.search], sort_keys=True, default=str), row
             )
         common = {name: v for name, v in given.items() if name in COMMON and name not in axes}
-        return cls(settings, common, list(rows.values()), seeds, source, listed)
+        return cls(
+            settings,
+            {"checks": settings.checks} | common,
+            list(rows.values()),
+            seeds,
+            source,
+            listed,
+        )
 
 
 def _of_training(table: Any, where: str, *others: str) -> Values:

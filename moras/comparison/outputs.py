@@ -2,22 +2,20 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+
+from safetensors.numpy import load_file
 
 from moras import figures, terminal
 from moras.comparison.summary import Entry, each_run, footnotes, labels_of, lines_of
 from moras.errors import RunError
-from moras.evolution.archive import Archive
-from moras.figures import search, training
-from moras.formats import as_csv, as_latex, as_markdown, cells_of
+from moras.figures import training
+from moras.formats import as_csv, as_latex, as_markdown
+from moras.stages.evaluating import Group
 from moras.stages.finishing import Outcome
-from moras.storage.files import read_json, short_hash, write_bytes, write_json
-from moras.storage.journal import Journal
-from moras.tasks import MapLandscape
-from moras.workers.pool import Failure
-from search_spaces import find_space
-
-LANDSCAPE_IMAGES = 32
+from moras.storage.files import write_bytes, write_json
+from moras.storage.model import merit, read_card
+from moras.tables import print_rows
 
 
 def write_results(folder: Path, entries: list[Entry], source: str | None) -> None:
@@ -31,8 +29,9 @@ def write_results(folder: Path, entries: list[Entry], source: str | None) -> Non
     }
     for name, text in files.items():
         write_bytes(folder / name, text.encode())
-    header, *rows = cells_of(texts)
-    terminal.table(header, rows)
+    summary = {"rows": texts, "notes": notes, "recommended": _recommended(entries)}
+    write_json(folder / "results.json", summary)
+    print_rows(texts)
     for note in notes:
         terminal.say(note)
 
@@ -51,32 +50,35 @@ def draw_results(folder: Path, entries: list[Entry], *, landscape: bool) -> None
             n: next((o for o in e.outcomes if "last" in o.results), None)
             for n, e in labelled.items()
         }
-        losses = {label: _landscape(outcome) for label, outcome in first.items() if outcome}
+        losses = _landscapes({label: outcome for label, outcome in first.items() if outcome})
         if losses:
             figures.save(folder, "landscapes", partial(training.loss_landscapes, losses=losses))
 
 
-def _landscape(outcome: Outcome) -> list[list[float]]:
+def _landscapes(outcomes: dict[str, Outcome]) -> dict[str, list[list[float]]]:
     """Of the last checkpoint, in which a collapse would show."""
-    evaluation = outcome.retraining.evaluation("last")
-    model, site, images = evaluation.model, evaluation.context.site, evaluation.images
-    images, epsilon = images[:LANDSCAPE_IMAGES], evaluation.settings.epsilon
-    key = short_hash([short_hash(model.weights), images.fingerprint(), epsilon])
-    path = model.folder / "evaluations" / f"landscape-{key}.json"
-    if not path.exists():
-        pool = site.pool(site.team(1, evaluation.bytes_needed), images.arrays("test"))
-        with terminal.watching(pool, "Mapping a loss landscape", total=1):
-            pool.submit("landscape", MapLandscape(model.card.blueprint, model.weights, epsilon))
-            _, losses = pool.next_result()
-        if isinstance(losses, Failure):
-            raise RunError(f"cannot map the loss of {model.folder}: {losses.reason}")
-        write_json(path, losses)
-    return list(read_json(path))
+    losses = {}
+    for label, outcome in outcomes.items():
+        evaluation = outcome.retraining.evaluation("last")
+        if not evaluation.illustration.exists():
+            group = Group([evaluation])
+            group.do([], illustrate=True)
+            if group.failures:
+                raise RunError(group.failures[0])
+        losses[label] = load_file(evaluation.illustration)["losses"].tolist()
+    return losses
 
 
-def draw_search(folder: Path, archive: Archive) -> None:
-    known: dict[str, Any] = {"archive": archive, "candidates": Journal(folder).in_order()}
-    figures.save(folder, "hypervolume", partial(search.hypervolume_over_time, **known))
-    figures.save(folder, "fronts", partial(search.fronts, **known))
-    if graphs := find_space(archive.objectives.settings.space).graphs(archive.recommended.genes):
-        figures.save(folder, "cells", partial(search.cells, graphs=graphs))
+def _recommended(entries: list[Entry]) -> dict[str, str] | None:
+    """By validation images, and only among rows that face the same threat on the same data."""
+    threats = {(entry.identity.get("dataset"), entry.identity.get("epsilon")) for entry in entries}
+    scored = [
+        (fmean(merit(card.validation) for card in cards), label, cards)
+        for label, entry in zip(labels_of(entries), entries, strict=True)
+        if (cards := [read_card(o.retraining.folder.path) for o in entry.outcomes if not o.problem])
+    ]
+    score, label, cards = max(scored, key=lambda each: each[0], default=(0, "", []))
+    if not score or len(threats) > 1:
+        return None
+    means = {n: fmean(card.validation[n] for card in cards) for n in cards[0].validation}
+    return {"label": label, "validation": terminal.accuracies(means)}

@@ -7,20 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from fpbetter import Recipe
 from moras.costs.probe import Probe, Timing
 from moras.costs.scaling import attack_seconds, scored_seconds, side_by_side, training_seconds
 from moras.errors import RunError
+from moras.evaluation.chunks import ILLUSTRATION, Chunk
+from moras.evaluation.plan import Evaluation, planned_chunks
 from moras.evolution.archive import FINALISTS
 from moras.jobs import Job
 from moras.settings import Settings
 from moras.stages.calibrating import Calibration
-from moras.stages.evaluating import Evaluation, chunks_of
 from moras.stages.planning import Context
 from moras.stages.retraining import Retraining, team_for
 from moras.stages.scorers import TRANSFER_FILE, Trainings
 from moras.stages.searching import Search
-from moras.storage.evaluations import Chunk
 from moras.storage.journal import Journal
 from moras.tasks import MakeTransferImages
 from moras.workers.pool import Arrays, Failure
@@ -153,7 +152,8 @@ def of_retrainings(retrainings: Sequence[Retraining], checkpoints: int = 1) -> l
     estimates += [estimate for estimate in finished if estimate.timings]
     if not (coming := [retraining for retraining in retrainings if not retraining.is_finished]):
         return estimates
-    chunks = [chunks_of(r.settings, len(r.scored), site.device) for r in coming]
+    planned = [planned_chunks(r.settings, len(r.scored), site.device) for r in coming]
+    chunks = [asked + checks + ([ILLUSTRATION] if checks else []) for asked, checks in planned]
     team = site.team(sum(map(len, chunks)), max(r.bytes_needed for r in coming))
     timings, durations, sources = _timings(coming, team, training=False), [], 0.0
     for retraining, own, timing in zip(coming, chunks, timings, strict=True):
@@ -171,20 +171,25 @@ def of_retrainings(retrainings: Sequence[Retraining], checkpoints: int = 1) -> l
 def _chunk_seconds(timing: Timing, chunks: list[Chunk], robust: float) -> list[float]:
     return [
         timing.setup
-        + sum(attack_seconds(timing, n, stop - start, robust) for n in {"clean", attack})
-        for attack, start, stop in chunks
+        + sum(
+            tries * attack_seconds(timing, name, stop - start, robust)
+            for name, tries in {"clean": 1, attack: restarts}.items()
+        )
+        for attack, start, stop, restarts, _scale in chunks
     ]
 
 
 def of_evaluation(evaluation: Evaluation, shown: Settings) -> Estimate:
-    card, context, store = evaluation.model.card, evaluation.context, evaluation.store()
+    subject, context, store = evaluation.subject, evaluation.context, evaluation.store()
     missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
-    team = context.site.team(len(evaluation.chunks), evaluation.bytes_needed)
+    team = context.site.team(len(evaluation.chunks), subject.bytes_needed)
+    missing += [ILLUSTRATION] if evaluation.checks and not evaluation.illustration.exists() else []
     if not missing:
         return Estimate("evaluate", shown, 0, team, 0.0, [])
-    probes = [Probe(Job(card.blueprint, Recipe(), 0), 0, "test")] * team.workers
+    probes = [Probe(subject.network, 0, "test")] * team.workers
     timings = _measure(probes, context, team, evaluation.images[:64].arrays("test"))
-    robust = card.validation.get("pgd-10", _robust_share(context) if not card.validation else 0.0)
+    validation = subject.stored.card.validation if subject.stored else {}
+    robust = validation.get("pgd-10", 0.0 if validation else _robust_share(context))
     seconds = side_by_side(sorted(_chunk_seconds(timings[0], missing, robust))[::-1], team.workers)
     if any(chunk.attack == "transfer" for chunk in missing):
         task, arrays = evaluation.transfer_source()

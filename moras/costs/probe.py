@@ -10,8 +10,10 @@ import torch
 from fpbetter import Trainer, perturb
 from fpbetter.attacks import ATTACKS
 from fpbetter.runtime import evaluating
+from moras.evaluation.networks import Network
 from moras.jobs import Job
 from moras.workers.pool import Worker
+from search_spaces.folding import folded
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Probe:
-    job: Job
+    job: Job | Network
     steps: int  # of training; none for a model that is only evaluated
     images: str = "train"
 
@@ -45,7 +47,7 @@ class Probe:
         start = time.perf_counter()
         model, images = self.job.new_model(worker.device), worker.images(self.images)
         setup, step = time.perf_counter() - start, 0.0
-        if self.steps:
+        if self.steps and isinstance(self.job, Job):
             recipe = replace(self.job.recipe, epochs=1, learning_rate=1e-3)
             size = min(recipe.batch_size, len(images))
             batches = images[torch.arange(size * self.steps) % len(images)]
@@ -55,6 +57,7 @@ class Probe:
             setup += max(0.0, min(warm_up.seconds - step, step))
         batch = images[torch.arange(64) % len(images)].to(worker.device)
         x, labels = batch.floats(), batch.labels
+        model = folded(model) if isinstance(self.job, Job) else model
         with evaluating(model, seed=0):
             forward = _pass_time(lambda n: model(x[:n]))
             gradient = _pass_time(

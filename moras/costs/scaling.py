@@ -27,7 +27,7 @@ def attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> f
         size = count / batches
         return batches * (forward * timing.forward.of(size) + gradient * timing.gradient.of(size))
 
-    if attack in ("clean", "transfer"):
+    if attack == "clean":
         return through(images, 1, 0)
     # Short attacks spend most of their steps on images that fall later.
     standing = robust if attack == "autoattack" else min(1.0, 1.15 * robust)

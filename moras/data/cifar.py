@@ -36,7 +36,7 @@ class CifarBatches:
         return all(path.exists() for path in (*self._files("train"), *self._files("test")))
 
     def has(self, split: str) -> bool:
-        return any(path.exists() for path in self._files(split))
+        return split != "val" and any(path.exists() for path in self._files(split))
 
     def read(self, split: str) -> Labelled:
         key = "fine_labels" if self.layout is CIFAR100 else "labels"

@@ -1,4 +1,4 @@
-"""A named data set, read when first needed, and its training and validation images."""
+"""A data set, read when first needed, and its training, validation and test images."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,16 +8,19 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from moras.data.arrays import ArrayFile
 from moras.data.decoding import Sizing, resized
 from moras.data.digits import Digits
-from moras.data.folders import ClassFolders
+from moras.data.folders import ClassFolders, OwnFolders
 from moras.data.imagenet import ImageNet, TinyImageNet
 from moras.data.labelled import Labelled
-from moras.errors import InputError
+from moras.errors import InputError, did_you_mean
+from moras.parsing import DATASETS, dataset_label
 
 DEFAULT_DATA_DIR = Path("data")
 IMAGENETS = {"imagenet": ImageNet, "tiny-imagenet": TinyImageNet}
 CIFAR_BY_CLASSES = {10: "cifar10", 100: "cifar100"}
+HELD_OUT_SHARE, MOST_TEST_IMAGES, FEWEST_IMAGES = 0.2, 10_000, 10
 
 
 class Source(Protocol):
@@ -32,6 +35,7 @@ class Source(Protocol):
 class Split:
     train: Labelled
     val: Labelled
+    kept_out: int  # training images that are copies of validation or test images
 
     def fingerprint(self) -> str:
         return self.train.fingerprint() + self.val.fingerprint()
@@ -39,34 +43,45 @@ class Split:
     def arrays(self) -> dict[str, NDArray[Any]]:
         return self.train.arrays("train") | self.val.arrays("val")
 
-    def image_hashes(self) -> dict[str, list[str]]:
-        return {"train": self.train.hex_hashes(), "val": self.val.hex_hashes()}
-
 
 class Dataset:
     def __init__(
-        self, name: str, folder: Path | None, size: int | None = None, stream: bool | None = None
+        self,
+        name: str,
+        folder: Path | None,
+        sizing: Sizing | None = None,
+        stream: bool | None = None,
     ) -> None:
-        if folder and not folder.is_dir():
+        """`name` is a built-in data set's, or the path of the user's own."""
+        self.own = None if name in DATASETS else Path(name)
+        if self.own and not self.own.exists():
+            advice = (
+                did_you_mean(self.own.name, DATASETS) or f", and is none of {', '.join(DATASETS)}"
+            )
+            raise InputError(f"the data set {self.own} does not exist{advice}")
+        if folder and not self.own and not folder.is_dir():
             raise InputError(f"the data folder {folder} does not exist; see --data-dir")
-        self.name, self.folder = name, folder or DEFAULT_DATA_DIR
-        self.size, self.stream = size, stream
+        self.name, self.folder = dataset_label(name), self.own or folder or DEFAULT_DATA_DIR
+        self._sizing, self.stream = sizing, stream
+        self._parts: dict[str, Labelled] = {}
         self._splits: dict[tuple[int | None, int], Split] = {}
 
     @cached_property
     def _source(self) -> Source:
+        if self.own:
+            if self.own.is_dir():
+                return OwnFolders(self.own, self._sizing, self.stream)
+            return ArrayFile(self.own, self._sizing)
         if self.name == "digits":
             return Digits()
         if self.name in IMAGENETS:
-            return IMAGENETS[self.name](self.folder, self.size, self.stream)
-        folders = ClassFolders(self.folder, self.size, self.stream)
+            return IMAGENETS[self.name](self.folder, self._sizing, self.stream)
+        folders = ClassFolders(self.folder, self._sizing, self.stream)
         count = len(folders.classes)
         if count == 0:
             from moras.data.cifar import CifarBatches  # torchvision is slow to import
 
             return CifarBatches(self.name, self.folder)
-        if count == 1:
-            raise InputError(f"{self.folder} holds a single class")
         if CIFAR_BY_CLASSES.get(count, self.name) != self.name:
             raise InputError(f"{self.folder} holds {count} classes, so it is not {self.name}")
         return folders
@@ -75,26 +90,64 @@ class Dataset:
     def classes(self) -> list[str]:
         return self._source.classes
 
+    @property
+    def central_share(self) -> float | None:
+        return self._source.central_share if isinstance(self._source, ImageNet) else None
+
+    def has(self, split: str) -> bool:
+        return self._source.has(split)
+
+    def part(self, split: str) -> Labelled:
+        """As it is stored, before any split is made from it."""
+        if split not in self._parts:
+            if not self.has(split):
+                raise InputError(f"{self.folder} holds no {split} images of {self.name}")
+            images = self._source.read(split)
+            sizing = self._sizing
+            if sizing and images.image_shape[1:] != (sizing.height, sizing.width):
+                images = Labelled.ordered(resized(np.asarray(images.pixels), sizing), images.labels)
+            self._parts[split] = images
+        return self._parts[split]
+
+    @property
+    def makes_test(self) -> bool:
+        return bool(self.own) and not self.has("test")
+
     @cached_property
     def test(self) -> Labelled:
-        return self._read("test")
+        if not self.makes_test:
+            return self.part("test")
+        images = self.part("train")
+        return images[: min(MOST_TEST_IMAGES, round(HELD_OUT_SHARE * len(images)))]
+
+    @cached_property
+    def _unheld(self) -> Labelled:
+        return self.part("train")[len(self.test) :] if self.makes_test else self.part("train")
+
+    @cached_property
+    def _given_val(self) -> Labelled | None:
+        return self._without_test(self.part("val")) if self.has("val") else None
+
+    def _without_test(self, images: Labelled) -> Labelled:
+        return images.without(self.test) if self.makes_test or self.has("test") else images
 
     @cached_property
     def available(self) -> Labelled:
-        """The training split, less any image that is also a test image."""
-        images = self._read("train")
-        if not self._source.has("test"):
-            return images
-        return images.without(self.test)
+        """The training split, less any image that is also in another."""
+        if len(self.classes) == 1:
+            raise InputError(f"{self.folder} holds a single class, {self.classes[0]}")
+        if self.own and (count := len(self.part("train"))) < FEWEST_IMAGES:
+            raise InputError(
+                f"{self.folder} holds {count} images; it takes at least {FEWEST_IMAGES}"
+            )
+        images = self._without_test(self._unheld)
+        return images if self._given_val is None else images.without(self._given_val)
 
-    def _read(self, split: str) -> Labelled:
-        if not self._source.has(split):
-            raise InputError(f"{self.folder} holds no {split} images of {self.name}")
-        images = self._source.read(split)
-        if self.size and images.image_shape[1:] != (self.size, self.size):
-            pixels = resized(np.asarray(images.pixels), Sizing(self.size, self.size))
-            return Labelled.ordered(pixels, images.labels)
-        return images
+    @property
+    def most_val_images(self) -> int:
+        """That a preset may take."""
+        held = int(HELD_OUT_SHARE * len(self.available))
+        return max(2, held if self._given_val is None else len(self._given_val))
 
     def split(self, train_images: int | None, val_images: int) -> Split:
         """The same for every seed; a smaller validation set is the start of a larger one."""
@@ -103,11 +156,18 @@ class Dataset:
         return self._splits[train_images, val_images]
 
     def _split(self, train_images: int | None, val_images: int) -> Split:
-        val = self.available[:val_images]
-        rest = self.available[val_images:].without(val)
+        rest, taken = self.available, 0
+        if self._given_val is None:
+            val, taken = rest[:val_images], val_images
+            rest = rest[val_images:].without(val)
+        elif len(val := self._given_val[:val_images]) < val_images:
+            raise InputError(
+                f"{self.folder} has {len(val):,} validation images that are not test images, "
+                f"too few for --val-images {val_images}"
+            )
         if len(rest) < (train_images or 2):
             raise InputError(
                 f"{self.name} has {len(self.available):,} usable training images, too few for "
                 f"--val-images {val_images} and --train-images {train_images or '2 or more'}"
             )
-        return Split(rest[:train_images], val)
+        return Split(rest[:train_images], val, len(self._unheld) - taken - len(rest))

@@ -1,19 +1,27 @@
 """From an image file to pixels at the working size."""
 
+import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from moras.errors import InputError
 
 Pixels = NDArray[np.uint8]
 DECODING_THREADS = 8
+ORIENTATION = ExifTags.Base.Orientation
+
+# Pillow refuses an image past 179 megapixels, and its warning at half of that tells a user nothing.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,16 @@ class Sizing:
     height: int
     width: int
     central_share: float | None = None  # of the shorter side
+
+    def describe(self) -> str:
+        """For whoever prepares images without moras."""
+        share = self.central_share
+        cut = f"cut out the central square, {share:g} of the shorter side, and " if share else ""
+        return (
+            "Apply the EXIF rotation, scale 16-bit values to 8 bits, and lay transparent images on "
+            f"white. Unless the image is {self.width} wide and {self.height} high, {cut}resize it "
+            "to that with Pillow's BILINEAR filter. Divide by 255."
+        )
 
     def apply(self, image: Image.Image) -> Image.Image:
         if image.size == (self.width, self.height):
@@ -34,25 +52,54 @@ class Sizing:
         return image.resize((self.width, self.height), Image.Resampling.BILINEAR, box)
 
 
-def decode(path: str, sizing: Sizing | None = None) -> Pixels:
-    """3 x H x W."""
+@contextmanager
+def opened(path: str) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored).convert("RGB")
+            yield stored
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {error}") from None
-    return np.asarray(sizing.apply(image) if sizing else image).transpose(2, 0, 1)
 
 
-def decode_all(paths: Sequence[str], sizing: Sizing) -> Pixels:
-    if sizing.height < 128:  # small images decode faster than threads can take turns
-        return np.stack([decode(path, sizing) for path in paths])
+def upright_size(path: str) -> tuple[int, int]:
+    """Height and width, mostly from the header alone."""
+    with opened(path) as image:
+        turned = image.width != image.height and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
+        return image.size if turned else (image.height, image.width)
+
+
+def in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip deep pixels, and show what transparent ones hide."""
+    if image.mode[0] in "IF":
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its pixels lie outside 0..{white}")
+        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def decode(path: str, sizing: Sizing | None = None, mode: str = "RGB") -> Pixels:
+    """C x H x W."""
+    with opened(path) as stored:
+        image = in_8_bits(ImageOps.exif_transpose(stored)).convert(mode)
+    pixels: Pixels = np.asarray(sizing.apply(image) if sizing else image)
+    return np.atleast_3d(pixels).transpose(2, 0, 1)
+
+
+def decode_all(paths: Sequence[str], sizing: Sizing, mode: str = "RGB") -> Pixels:
+    one = partial(decode, sizing=sizing, mode=mode)
+    if math.prod(upright_size(paths[0])) < 128**2:  # they decode faster than threads take turns
+        return np.stack(list(map(one, paths)))
     with ThreadPoolExecutor(DECODING_THREADS) as threads:
-        return np.stack(list(threads.map(lambda path: decode(path, sizing), paths)))
+        return np.stack(list(threads.map(one, paths)))
 
 
 def resized(pixels: Pixels, sizing: Sizing) -> Pixels:
     """N x C x H x W, a channel at a time."""
+    if pixels.shape[2:] == (sizing.height, sizing.width):
+        return pixels
     planes = pixels.reshape(-1, *pixels.shape[2:])
     scaled = np.stack([np.asarray(sizing.apply(Image.fromarray(plane))) for plane in planes])
     return scaled.reshape(*pixels.shape[:2], sizing.height, sizing.width)

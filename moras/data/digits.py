@@ -17,7 +17,7 @@ class Digits:
         self.classes = [str(name) for name in digits.target_names]
 
     def has(self, split: str) -> bool:
-        return True
+        return split != "val"
 
     def read(self, split: str) -> Labelled:
         return self.images[:TEST_IMAGES] if split == "test" else self.images[TEST_IMAGES:]

@@ -1,68 +1,142 @@
-"""Images stored as train/<class>/ and test/<class>/ folders."""
+"""Images in a folder for each class, with or without a folder for each split above those."""
 
 import os
+import unicodedata
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from moras.data.decoding import Sizing, decode
+from moras.data.cache import FileList
+from moras.data.decoding import Sizing
 from moras.data.labelled import Labelled
-from moras.data.reading import read_files
+from moras.data.reading import default_sizing, distinct_sizes, read_files
 from moras.errors import InputError
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+# Pillow cannot read HEIC. It is listed so that such photos are refused, and not silently left out.
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".tif", ".tiff", ".webp", ".avif", ".jp2", ".heic", ".heif"),
+)
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+MOST_CLASSES, MOST_IMAGES, MOST_DEPTH = 5000, 5_000_000, 16
 
-Listing = dict[str, list[str]]  # each class's files
+Listing = dict[str, list[str]]  # the files in each class's folder
 
 
 class ClassFolders:
-    test_folder = "test"
+    def __init__(
+        self, root: Path, sizing: Sizing | None = None, stream: bool | None = None
+    ) -> None:
+        self.root, self._sizing, self.stream = root.resolve(), sizing, stream
+        self.folders = self.split_folders()
+        self._listed: dict[str, tuple[FileList, list[int]]] = {}
+        first = next(iter(self.folders.values()), None)
+        self.classes = sorted({class_name(name) for name in subfolders(first)}) if first else []
+        if len(self.classes) > MOST_CLASSES:
+            count = len(self.classes)
+            raise InputError(f"{first} holds {count:,} classes; the limit is {MOST_CLASSES:,}")
 
-    def __init__(self, root: Path, size: int | None = None, stream: bool | None = None) -> None:
-        self.root, self.size, self.stream = root.resolve(), size, stream
-        self.classes = subfolders(self.folder("train" if self.has("train") else "test"))
-
-    def folder(self, split: str) -> Path:
-        return self.root / (self.test_folder if split == "test" else split)
+    def split_folders(self) -> dict[str, Path]:
+        """A folder named train is a class, not a split, if it holds images and no folders."""
+        present = {name.lower(): self.root / name for name in subfolders(self.root)}
+        return {
+            split: present[name]
+            for split, names in SPLIT_NAMES.items()
+            for name in reversed(names)
+            if name in present and subfolders(present[name])
+        }
 
     def has(self, split: str) -> bool:
-        return bool(subfolders(self.folder(split)))
+        return split in self.folders
 
     def listing(self, split: str) -> Listing:
-        folder = self.folder(split)
+        folder = self.folders[split]
         return {name: image_files(folder / name) for name in subfolders(folder)}
 
-    @cached_property
-    def sizing(self) -> Sizing:
-        if self.size:
-            return Sizing(self.size, self.size)
-        folder = self.folder("train" if self.has("train") else "test") / self.classes[0]
-        if not (files := image_files(folder)):
-            raise InputError(f"{folder} holds no images")
-        _, height, width = decode(files[0]).shape
-        return Sizing(height, width)
-
-    def read(self, split: str) -> Labelled:
-        folder, paths, labels = self.folder(split), [], []
+    def _files(self, split: str) -> tuple[FileList, list[int]]:
+        if split in self._listed:
+            return self._listed[split]
+        folder, paths, labels = self.folders[split], [], []
+        numbers = {name: number for number, name in enumerate(self.classes)}
         for name, files in self.listing(split).items():
-            if name not in self.classes:
-                raise InputError(f"{folder / name} is a class that {self.folder('train')} lacks")
+            if class_name(name) not in numbers:
+                first = next(iter(self.folders.values()))
+                raise InputError(f"{folder / name} is a class that {first} lacks")
             if not files and split == "train":
                 raise InputError(f"{folder / name} holds no images")
             paths += files
-            labels += [self.classes.index(name)] * len(files)
-        if not paths:
-            raise InputError(f"{folder} holds no images")
-        return read_files(folder, paths, labels, self.sizing, self.stream)
+            labels += [numbers[class_name(name)]] * len(files)
+        if not 0 < len(paths) <= MOST_IMAGES:
+            count = f"over the limit of {MOST_IMAGES:,}" if paths else "no"
+            raise InputError(f"{folder} holds {count} images")
+        return self._listed.setdefault(split, (FileList(folder, paths), labels))
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        """Every split is listed and its headers are read, so that most mistakes show at once."""
+        listed = [self._files(split)[0] for split in self.folders]
+        sizes = [distinct_sizes(files) for files in listed]
+        return self._sizing or default_sizing(sizes[0])
+
+    def read(self, split: str) -> Labelled:
+        return read_files(*self._files(split), self.sizing, self.stream)
 
 
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
+class OwnFolders(ClassFolders):
+    def split_folders(self) -> dict[str, Path]:
+        folders, inside = super().split_folders(), [self.root / n for n in subfolders(self.root)]
+        if not inside:
+            raise InputError(f"{self.root} holds no folders; put each class's images in its own")
+        if not folders:
+            return {"train": self.root}
+        for other in sorted(set(inside) - set(folders.values())):
+            if any(other.name.lower() in n for n in SPLIT_NAMES.values()) and image_files(other):
+                raise InputError(f"{other} holds images, but no folder for each class")
+            if len(folders) == 1 and image_files(other):
+                (split,) = folders.values()
+                raise InputError(
+                    f"{split} looks like a split, but {other} like a class; rename or move one"
+                )
+        return folders
+
+
+def class_name(folder_name: str) -> str:
+    """macOS and others spell accents differently, and a name need not be UTF-8 at all."""
+    return unicodedata.normalize("NFC", os.fsencode(folder_name).decode(errors="backslashreplace"))
+
+
+def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted((e for e in entries if e.name[0] != "."), key=lambda entry: entry.name)
+        shown = (e for e in entries if e.name[0] != "." and e.name not in LEFT_BY_TOOLS)
+        return sorted(shown, key=lambda entry: entry.name)
 
 
 def subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
+    """Without results, which land among the classes when a command is run from there."""
+    names = [entry.name for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
+    return [name for name in names if not _holds_results(folder / name)]
+
+
+def _holds_results(folder: Path) -> bool:
+    markers = ("*/run.json", "*/evaluations") if folder.name == "runs" else ()
+    return (folder / "run.json").exists() or any(any(folder.glob(m)) for m in markers)
+
+
+def _walk(folder: Path | str, depth: int) -> Iterator[str]:
+    if depth > MOST_DEPTH:
+        raise InputError(f"{folder} is over {MOST_DEPTH} folders deep; is a link going in circles?")
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _walk(entry.path, depth + 1)
+        elif entry.name.lower().endswith(SUFFIXES):
+            yield entry.path
 
 
 def image_files(folder: Path) -> list[str]:
-    return [entry.path for entry in _visible(folder) if entry.name.lower().endswith(SUFFIXES)]
+    """In it and in the folders below."""
+    return list(_walk(folder, 0))

@@ -1,6 +1,7 @@
 """Tiny ImageNet and ImageNet. Their test labels are unpublished, so val/ is the test split."""
 
 import csv
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,26 +11,28 @@ from moras.errors import InputError
 
 
 class ImageNet(ClassFolders):
-    test_folder = "val"
     inner_folder, side, central_share = "ILSVRC/Data/CLS-LOC", 224, 224 / 256
 
-    def __init__(self, root: Path, size: int | None, stream: bool | None) -> None:
+    def __init__(self, root: Path, sizing: Sizing | None, stream: bool | None) -> None:
         self.top, inner = root, root / self.inner_folder
-        super().__init__(inner if inner.is_dir() else root, size, stream)
+        super().__init__(inner if inner.is_dir() else root, sizing, stream)
         if not self.classes:
             raise InputError(f"{root} holds no train/<class>/ folders, and no {self.inner_folder}")
 
     @cached_property
     def sizing(self) -> Sizing:
-        return Sizing(self.size or self.side, self.size or self.side, self.central_share)
+        return replace(
+            self._sizing or Sizing(self.side, self.side), central_share=self.central_share
+        )
 
-    def has(self, split: str) -> bool:
-        return self.folder(split).is_dir()
+    def split_folders(self) -> dict[str, Path]:
+        folders = {"train": self.root / "train", "test": self.root / "val"}
+        return {split: folder for split, folder in folders.items() if folder.is_dir()}
 
     def listing(self, split: str) -> Listing:
-        if split == "train" or subfolders(self.folder(split)):
+        if split == "train" or subfolders(self.folders[split]):
             return super().listing(split)
-        return self._labelled(self.folder(split), self.top / "LOC_val_solution.csv", ",")
+        return self._labelled(self.folders[split], self.top / "LOC_val_solution.csv", ",")
 
     def _labelled(self, folder: Path, labels: Path, delimiter: str) -> Listing:
         """Each line of `labels` has an image's name, and then starts a cell with its class."""
@@ -53,8 +56,7 @@ class TinyImageNet(ImageNet):
     inner_folder, side, central_share = "tiny-imagenet-200", 64, 1.0
 
     def listing(self, split: str) -> Listing:
-        folder = self.folder(split)
+        folder = self.folders[split]
         if (folder / "images").is_dir():
             return self._labelled(folder / "images", folder / "val_annotations.txt", "\t")
-        places = {name: folder / name / "images" for name in subfolders(folder)}
-        return {name: image_files(p if p.is_dir() else p.parent) for name, p in places.items()}
+        return ClassFolders.listing(self, split)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +24,14 @@ class Labelled:
     pixels: Pixels | Files  # N x C x H x W
     labels: NDArray[np.int64]
     hashes: NDArray[np.uint64]  # of each image's pixels
+    origins: NDArray[np.bytes_]  # each image's file or place in an array, if it has one
 
     @classmethod
     def ordered(
         cls,
         pixels: Pixels | Files,
         labels: NDArray[np.int64],
+        origins: NDArray[np.bytes_] | None = None,
         hashes: NDArray[np.uint64] | None = None,
     ) -> "Labelled":
         """Shuffles by hash, then deals the classes out so that every prefix is stratified.
@@ -40,7 +43,8 @@ class Labelled:
         sorted_labels, counts = labels[by_class], np.bincount(labels)
         rank = np.arange(len(labels)) - (counts.cumsum() - counts)[sorted_labels]
         order = by_class[np.argsort((rank + 0.5) / counts[sorted_labels], kind="stable")]
-        return cls(pixels, labels, hashes)[order]
+        origins = np.zeros(len(labels), "S1") if origins is None else origins
+        return cls(pixels, labels, hashes, origins)[order]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,7 +52,7 @@ class Labelled:
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Labelled":
         pixels = self.pixels[rows]
         pixels = pixels if isinstance(pixels, Files) else np.ascontiguousarray(pixels)
-        return Labelled(pixels, self.labels[rows], self.hashes[rows])
+        return Labelled(pixels, self.labels[rows], self.hashes[rows], self.origins[rows])
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -57,6 +61,13 @@ class Labelled:
     def without(self, other: "Labelled") -> "Labelled":
         repeated = np.isin(self.hashes, other.hashes)
         return self[~repeated] if repeated.any() else self
+
+    def named(self, names: Sequence[str]) -> "Labelled":
+        """Those of these images that `hex_hashes` gave the `names`, in that order."""
+        rows: dict[str, list[int]] = {}
+        for row, name in enumerate(self.hex_hashes()):
+            rows.setdefault(name, []).append(row)
+        return self[np.array([rows[name].pop(0) for name in names if rows.get(name)], np.int64)]
 
     def hex_hashes(self) -> list[str]:
         """Each image's name in result files. The prefix keeps spreadsheets from seeing numbers."""

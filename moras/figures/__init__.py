@@ -1,6 +1,7 @@
 """Figures, drawn without a display and saved as vector files."""
 
 import io
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,19 @@ STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": "small",
 }
-UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def save(folder: Path, name: str, draw: Callable[[Figure], None]) -> None:
-    with matplotlib.rc_context(STYLE):
+def save(folder: Path, name: str, draw: Callable[[Figure], None]) -> bytes:
+    """Returns the SVG."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # A class's name may be in a script that the font lacks; the report's tables still show it.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure = Figure((6.4, 4))
         draw(figure)
         for suffix, metadata in UNDATED.items():
             content = io.BytesIO()
             figure.savefig(content, format=suffix, metadata=metadata)
+            figure.set_layout_engine("none")  # it is laid out now
             write_bytes(folder / "figures" / f"{name}.{suffix}", content.getvalue())
+    return content.getvalue()

@@ -51,8 +51,8 @@ def fronts(figure: Figure, archive: Archive, candidates: Sequence[Candidate]) ->
 
 
 def cells(figure: Figure, graphs: Mapping[str, Edges]) -> None:
-    figure.set_size_inches(6.4, 3.2 * len(graphs))
-    panels = figure.subplots(len(graphs), squeeze=False)[:, 0]
+    figure.set_size_inches(5.6 * len(graphs), 3.4)
+    panels = figure.subplots(1, len(graphs), squeeze=False)[0]
     for axes, (title, edges) in zip(panels, graphs.items(), strict=True):
         _cell(axes, edges)
         axes.set_title(title)

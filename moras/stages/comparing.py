@@ -3,19 +3,22 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from moras import terminal
 from moras.comparison.grid import Grid, Row
-from moras.comparison.outputs import draw_results, draw_search, write_results
-from moras.comparison.summary import Entry
+from moras.comparison.outputs import draw_results, write_results
+from moras.comparison.summary import Entry, lines_of
 from moras.config import Request, Sources, Values
 from moras.errors import RunError
 from moras.evolution.archive import Archive
 from moras.names import choose_architecture
+from moras.reporting import reporting
+from moras.results import ComparisonResult
 from moras.settings import CompareSettings, SearchSettings, Shared, Training
 from moras.stages.finishing import finish
 from moras.stages.planning import Context
 from moras.stages.retraining import Retraining
 from moras.stages.searching import Search
-from moras.storage.folder import RUNS, Origin, RunFolder, default_name
+from moras.storage.folder import RUNS, Origin, RunFolder, default_name, nested_name
 from search_spaces import Architecture, find_architecture
 
 DATA_SETTINGS = ("dataset", "data_dir", "image_size")
@@ -88,8 +91,8 @@ class Comparison:
         own_budget = (
             {"row_budget": row.search["budget"]} if row.search and "budget" in row.search else {}
         )
-        named = replace(request, given=request.given | {"data_dir": None} | own_budget)
-        out = searches / default_name("search", context.dataset.name, named)
+        named = replace(request, given=request.given | own_budget)
+        out = searches / nested_name("search", context.dataset.name, named)
         return Search.plan(request, out, context, shared=searches)
 
     def _planned(self, row: Row, architecture: Architecture, name: str, given: Values) -> Planned:
@@ -115,11 +118,14 @@ class Comparison:
             for f in chosen
         ]
 
-    def carry_out(self) -> None:
+    def carry_out(self) -> ComparisonResult:
         # Everything is planned first, so that bad input shows before any long work.
         rows = [(row, self.planned(row)) for row in self.grid.rows]
         searches = [None if row.search is None else self.search_for(row) for row, _ in rows]
-        with self.folder.claimed(self.origin, self.context.site.describe()):
+        with (
+            self.folder.claimed(self.origin, self.context.site.describe()),
+            reporting(self.folder.path),
+        ):
             self.folder.mark(finished=False)
             planned = []
             for (row, ready), search in zip(rows, searches, strict=True):
@@ -131,6 +137,8 @@ class Comparison:
                 raise RunError(f"no training gave a model; the first: {outcomes[0].problem}")
             draw_results(self.results, entries, landscape=self.grid.settings.landscape)
             self.folder.mark(finished=True)
+            terminal.say(f"The tables and figures are in {self.results}")
+        return ComparisonResult(self.folder.path, [line.numbers() for line in lines_of(entries)])
 
     def _entries(self, planned: list[Planned]) -> list[Entry]:
         # Two rows can be one training, as when two searches find the same genes.
@@ -154,7 +162,5 @@ class Comparison:
 
 
 def _carried_out(search: Search) -> Archive:
-    with search.claimed():
-        archive = search.carry_out()
-        draw_search(search.folder.path, archive)
-    return archive
+    with search.claimed(), reporting(search.folder.path):
+        return search.carry_out()

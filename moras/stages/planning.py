@@ -9,11 +9,15 @@ import torch
 from fpbetter import Recipe, SkippableBlock
 from fpbetter.methods import named_method
 from fpbetter.scoring import check_attacks
+from fpbetter.training import check_kernels
 from moras.config import Request, Section, Values, checked, default_preset, preset_values
 from moras.data import Dataset, Split
+from moras.data.decoding import Sizing
 from moras.errors import InputError, as_input_error, one_line
 from moras.jobs import Job
+from moras.parsing import DATASETS
 from moras.settings import RetrainSettings, SearchSettings, Shared, TuneSettings
+from moras.stages.scaling import scaled_to_data
 from moras.storage.folder import Origin, RunFolder
 from moras.workers.site import Site, open_site
 from search_spaces import Architecture, find_architecture, find_space
@@ -21,8 +25,6 @@ from search_spaces.catalog import SPACES
 from search_spaces.references import is_residual
 
 S = TypeVar("S", SearchSettings, RetrainSettings, TuneSettings)
-
-FEWEST_STEPS_AN_EPOCH = 16
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,14 @@ class Context:
     site: Site
 
     @classmethod
-    def open(cls, given: Values, site: Site | None = None) -> "Context":
+    def open(
+        cls, given: Values, site: Site | None = None, sizing: Sizing | None = None
+    ) -> "Context":
+        """`sizing` is a model's, to which a user's own images are brought."""
         shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
-        dataset = Dataset(shared.dataset, shared.data_dir, shared.image_size, shared.stream)
+        if shared.image_size or shared.dataset in DATASETS:
+            sizing = Sizing(shared.image_size, shared.image_size) if shared.image_size else None
+        dataset = Dataset(shared.dataset, shared.data_dir, sizing, shared.stream)
         return cls(dataset, site or open_site(shared))
 
     def presets(self, request: Request) -> tuple[str, ...]:
@@ -81,13 +88,14 @@ def resolve(
     trains = not request.given.get("table")
     if trains:
         _check_names(early, architecture)
+        _check_kernels(early, context.site.device)
     known = None if stored else {"dataset", *request.given}  # a fresh preset is not yet scaled
     folder.check_settings(early.model_dump(mode="json", include=known, exclude_none=True))
 
     if not trains:
         return Resolved(early, presets, base, context.dataset)
     if not stored:
-        base = base | _scaled_to_data(base, request.given, context.dataset)
+        base = base | scaled_to_data(base, request.given, context.dataset, section)
     settings = checked(kind, base | request.given)
     split = context.dataset.split(settings.train_images, settings.val_images)
     if named_method(settings.method).holds_out and len(split.train) < 3:
@@ -126,6 +134,14 @@ def _check_names(settings: S, architecture: Architecture | None) -> None:
         )
 
 
+def _check_kernels(settings: S, device: str) -> None:
+    if settings.kernels == "compiled" and isinstance(settings, SearchSettings):
+        raise InputError("compiling takes minutes for each network, so a search cannot use it")
+    chosen = settings.model_dump(include={"method", "kernels", "logit_penalty"})
+    with as_input_error():
+        check_kernels(Recipe(**chosen), device)
+
+
 def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
     """A mistake in a user's space shows here, and does not use up a search's budget."""
     blueprint = job.blueprint
@@ -145,22 +161,11 @@ def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
         raise InputError(f"{where} has no block to skip; use wrap_cell, or --method fgsm-rs")
 
 
-def _scaled_to_data(base: Values, given: Values, dataset: Dataset) -> Values:
-    """Shrinks a preset's sizes to a small data set. What the user gave is never scaled."""
-    val: int = min(base["val_images"], max(2, len(dataset.available) // 5))
-    rest = len(dataset.split(None, int(given.get("val_images", val))).train)
-    return {
-        "val_images": val,
-        "train_images": min(base["train_images"] or rest, rest),
-        "batch_size": min(base["batch_size"], max(16, rest // FEWEST_STEPS_AN_EPOCH)),
-    }
-
-
 def describe_training(resolved: Resolved[S], context: Context) -> str:
-    settings = resolved.settings
+    settings, copies = resolved.settings, resolved.split.kept_out
     return (
-        f"Preset {', '.join(resolved.presets)} on {context.site.device}; {settings.dataset}, "
+        f"Preset {', '.join(resolved.presets)} on {context.site.device}; {context.dataset.name}, "
         f"{len(context.dataset.classes)} classes, {settings.train_images:,} training and "
         f"{settings.val_images:,} validation images; "
         f"{settings.epochs} epoch(s) of {settings.method}"
-    )
+    ) + (f". {copies:,} copies of validation or test images are kept out" if copies else "")

@@ -14,14 +14,16 @@ from fpbetter.training import best_epoch, tensor_group
 from moras import terminal
 from moras.config import Request
 from moras.data import Labelled
+from moras.evaluation.plan import Evaluation, check_testing
+from moras.evaluation.subjects import Subject
 from moras.jobs import Job, rough_bytes
 from moras.settings import RetrainSettings
-from moras.stages.evaluating import Evaluation, check_testing
 from moras.stages.planning import Context, Resolved, check_network, describe_training, resolve
 from moras.storage.checkpoint import read_checkpoint, unpack
 from moras.storage.files import write_bytes, write_json
-from moras.storage.folder import RUNS, RunFolder, default_name
-from moras.storage.model import WEIGHT_FILES, ModelCard, StoredModel
+from moras.storage.folder import RUNS, RunFolder, default_name, nested_name
+from moras.storage.model import CHECKPOINT_FILE, WEIGHT_FILES, ModelCard, StoredModel
+from moras.storage.splits import write_split
 from moras.tasks import TrainEpoch
 from moras.workers.pool import Failure
 from moras.workers.site import Team
@@ -52,13 +54,9 @@ class Retraining:
         dataset = context.dataset
         chosen = {"arch": str(architecture), "space": architecture.space}
         request = replace(request, given=request.given | chosen)
-        parent, named = RUNS, request
-        if within:  # whose folder already fixes the data, wherever that has moved
-            parent, named = (
-                within / "models",
-                replace(request, given=request.given | {"data_dir": None}),
-            )
-        folder = RunFolder(out or parent / default_name("model", dataset.name, named), "model")
+        if within:
+            out = within / "models" / nested_name("model", dataset.name, request)
+        folder = RunFolder(out or RUNS / default_name("model", dataset.name, request), "model")
         resolved = resolve(RetrainSettings, "retrain", request, folder, context, architecture)
         split = resolved.split
         folder.check(resolved.origin(split.fingerprint()))
@@ -84,7 +82,7 @@ class Retraining:
 
     @property
     def checkpoint_path(self) -> Path:
-        return self.folder.path / "checkpoint.safetensors"
+        return self.folder.path / CHECKPOINT_FILE
 
     def claimed(self) -> AbstractContextManager[None]:
         origin = self.resolved.origin(self.resolved.split.fingerprint())
@@ -117,7 +115,7 @@ class Retraining:
             return f"no epoch gave a fit model (the last: {history[-1].unfit})"
         for group, file_name in WEIGHT_FILES.items():
             write_bytes(path / file_name, save(tensor_group(tensors, group)))
-        write_json(path / "split.json", self.resolved.split.image_hashes())
+        write_split(path, self.context.dataset, self.resolved.split)
         write_json(path / "model.json", self._card(best).model_dump(mode="json"))
         return None
 
@@ -125,7 +123,8 @@ class Retraining:
         settings = self.settings.model_copy(update={"checkpoint": checkpoint} if checkpoint else {})
         model = StoredModel.open(self.folder.path, settings.checkpoint)
         model.card.name = self.name  # which may have moved since these genes were trained
-        return Evaluation.plan(model, settings, self.folder.path, self.context)
+        subject = Subject.of_stored(model, self.context.dataset, settings.split)
+        return Evaluation.plan(subject, settings, self.folder.path, self.context)
 
     def _card(self, best: Epoch) -> ModelCard:
         recipe, blueprint = self.job.recipe, self.job.blueprint
@@ -134,6 +133,7 @@ class Retraining:
             genes=blueprint.architecture.genes,
             classes=self.context.dataset.classes,
             image_shape=self.resolved.split.train.image_shape,
+            central_share=self.context.dataset.central_share,
             parameters=count_parameters(self.job.new_model("cpu")),
             blueprint=blueprint,
             training=asdict(recipe) | {"label_smoothing": recipe.smoothing},

@@ -10,6 +10,8 @@ from moras import terminal
 from moras.config import Request, Values, config_file
 from moras.errors import InputError, RunError
 from moras.jobs import Job, rough_bytes
+from moras.reporting import reporting
+from moras.results import TuningResult
 from moras.settings import CHANGEABLE, RetrainSettings, TuneSettings
 from moras.stages.finishing import finish
 from moras.stages.planning import Context, Resolved, check_network, describe_training, resolve
@@ -75,10 +77,9 @@ class Tuning:
     def study(self) -> Study:
         return Study(self.folder.path, self.job.recipe, self.settings.tune)
 
-    def carry_out(self) -> Path:
-        """Returns the config file with the best values."""
+    def carry_out(self) -> TuningResult:
         origin = self.resolved.origin(self.resolved.split.fingerprint())
-        with self.folder.claimed(origin, self.context.site.describe()):
+        with self.folder.claimed(origin, self.context.site.describe()), reporting(self.folder.path):
             study, budget = self.study(), self.settings.budget
             terminal.note(describe_training(self.resolved, self.context))
             terminal.note(
@@ -101,8 +102,11 @@ class Tuning:
             config = config_file(self.resolved.presets, "retrain", self._training_settings() | best)
             write_bytes(self.folder.path / BEST_FILE, config)
             self.folder.mark(finished=True)
-        print_verdict(verdict, best)
-        return self.folder.path / BEST_FILE
+            print_verdict(verdict, best)
+        gain, within_noise = (verdict.gain, verdict.within_noise) if verdict else (None, None)
+        return TuningResult(
+            self.folder.path, best, self.folder.path / BEST_FILE, gain, within_noise
+        )
 
     @staticmethod
     def ranked(study: Study) -> list[Trial]:
@@ -171,7 +175,12 @@ class Tuning:
     def repeats_of(self, params: Params) -> list[Retraining]:
         settings, val = self.settings, len(self.resolved.split.val)
         images = min(settings.autoattack_images or val, val)
-        scoring = {"split": "val", "attacks": ("autoattack",), "checkpoint": "best"}
+        scoring = {
+            "split": "val",
+            "attacks": ("autoattack",),
+            "checkpoint": "best",
+            "checks": False,
+        }
         given = self._training_settings() | params | scoring
         given |= {"test_images": val, "autoattack_images": images}
         return [

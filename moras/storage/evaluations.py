@@ -1,37 +1,34 @@
 """Evaluations on disk: finished chunks, every result so far, and the latest as evaluation.json."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from moras.data import Labelled
 from moras.errors import InputError
+from moras.evaluation.chunks import Chunk
+from moras.formats import as_csv
 from moras.storage.files import Lines, read_versioned, short_hash, write_bytes, write_json
 from moras.storage.folder import check_writable
 
 
-class Chunk(NamedTuple):
-    attack: str  # or "clean"
-    start: int
-    stop: int
-
-
-def check_destination(out: Path, model: Path) -> None:
+def check_destination(out: Path, model: Path | None) -> None:
     check_writable(out)
-    if (out / "run.json").exists() and not out.samefile(model):
+    if (out / "run.json").exists() and not (model and out.samefile(model)):
         raise InputError(f"{out} belongs to another model or run; choose another --out")
     if (out / "evaluation.json").exists():
         read_versioned(out / "evaluation.json")
 
 
 class Evaluations:
-    def __init__(self, folder: Path, subject: list[Any], transfer_source: object) -> None:
-        self.folder, self._subject, self._transfer_source = folder, subject, transfer_source
+    def __init__(self, folder: Path, subject: list[Any], sources: dict[str, Any]) -> None:
+        """`sources` has, for some attacks, what else decides their outcomes."""
+        self.folder, self._subject, self._sources = folder, subject, sources
         self._lines = Lines(folder / "evaluations" / "chunks.jsonl")
         self._right = {line["key"]: line["right"] for line in self._lines.values}
 
     def _key(self, chunk: Chunk) -> str:
-        source = self._transfer_source if chunk.attack == "transfer" else None
-        return short_hash([self._subject, chunk, source])
+        spelled = chunk[:3] if chunk == Chunk(*chunk[:3]) else chunk
+        return short_hash([self._subject, spelled, self._sources.get(chunk.attack)])
 
     def has(self, chunk: Chunk) -> bool:
         return self._key(chunk) in self._right
@@ -45,7 +42,7 @@ class Evaluations:
         joined: dict[str, list[bool]] = {}
         for chunk in chunks:
             digits = self._right[self._key(chunk)]
-            joined.setdefault(chunk.attack, []).extend(digit == "1" for digit in digits)
+            joined.setdefault(chunk.name, []).extend(digit == "1" for digit in digits)
         return joined
 
     def publish(
@@ -54,13 +51,15 @@ class Evaluations:
         """Keeps the result under a name made from its content, so none replaces another."""
         name = f"evaluations/{short_hash([result, outcomes])}"
         result = result | {"outcomes": f"{name}.csv"}
-        rows = [["image", "label", *outcomes]]
-        for row, (digest, label) in enumerate(zip(images.hex_hashes(), images.labels, strict=True)):
-            cells = (
-                str(int(right[row])) if row < len(right) else "" for right in outcomes.values()
+        rows = [
+            {"image": digest, "label": int(label)}
+            | {attack: int(right[row]) for attack, right in outcomes.items() if row < len(right)}
+            for row, (digest, label) in enumerate(
+                zip(images.hex_hashes(), images.labels, strict=True)
             )
-            rows.append([digest, str(label), *cells])
-        write_bytes(self.folder / f"{name}.csv", "".join(",".join(r) + "\n" for r in rows).encode())
+        ]
+        write_bytes(self.folder / f"{name}.csv", as_csv(rows).encode())
+        write_bytes(self.folder / f"{name}-classes.csv", as_csv(result["per_class"]).encode())
         write_json(self.folder / f"{name}.json", result)
         # Whoever reads evaluation.json can rely on its figures being from test images.
         latest = "evaluation.json" if result["split"] == "test" else "validation.json"

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from moras.config import DEFAULT_PRESETS, SECTIONS, Request, Section, Values, preset_values
 from moras.errors import InputError
+from moras.parsing import DATASETS
 from moras.settings import CHANGEABLE, Testing
 from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
 
@@ -34,7 +35,6 @@ FREE_SETTINGS = {
 
 RUNS = Path("runs")
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
-MOVABLE = ("data_dir", "table")  # their content is compared instead
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack", "scikit-learn", "optuna")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
 
@@ -53,6 +53,19 @@ def _binding(kind: Kind, values: Values) -> Values:
     return {name: value for name, value in values.items() if name not in free}
 
 
+def _may_move(name: str, *values: Any) -> bool:
+    """Of a path, the content is compared instead."""
+    is_own_data = name == "dataset" and not any(value in DATASETS for value in values)
+    return is_own_data or name in ("data_dir", "table")
+
+
+def nested_name(kind: Kind, dataset: str, request: Request) -> str:
+    """Within a folder that already fixes the data, wherever that has moved."""
+    given, is_own = request.given | {"data_dir": None}, dataset not in DATASETS
+    unplaced = {name: value for name, value in given.items() if name != "dataset"}
+    return default_name(kind, "own" if is_own else dataset, Request(request.presets, unplaced))
+
+
 def default_name(kind: Kind, dataset: str, request: Request) -> str:
     """A setting that only spells out a default, and that no preset changes, is not part of it."""
     section = SECTION_OF[kind]
@@ -62,7 +75,7 @@ def default_name(kind: Kind, dataset: str, request: Request) -> str:
     given = {
         name: value
         for name, value in _binding(kind, request.given).items()
-        if name != "dataset" and (name, value) not in plain.items()
+        if (name != "dataset" or value not in DATASETS) and (name, value) not in plain.items()
     }
     suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
     return f"{kind}-{dataset}{suffix}"
@@ -130,7 +143,7 @@ class RunFolder:
         differences = [
             f"{name.replace('_', '-')} {stored[name]}, not {value}"
             for name, value in _binding(self.kind, settings).items()
-            if name not in MOVABLE and stored.get(name, value) != value
+            if not _may_move(name, value, stored.get(name)) and stored.get(name, value) != value
         ]
         if differences:
             raise InputError(

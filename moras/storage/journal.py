@@ -25,8 +25,9 @@ class Candidate:
 
 class Journal:
     def __init__(self, folder: Path) -> None:
-        self._asked = Lines(folder / "asked.jsonl")
+        # In this order, since a report reads them while a search adds to both.
         self._finished = Lines(folder / "candidates.jsonl")
+        self._asked = Lines(folder / "asked.jsonl")
         try:
             self.results = {
                 line["index"]: Candidate(**line | {"genes": tuple(line["genes"])})

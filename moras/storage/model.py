@@ -1,20 +1,24 @@
 """A trained model on disk: weights in safetensors, and model.json to rebuild the module."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, computed_field
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import nn
 
+from moras.data.decoding import Sizing
 from moras.errors import InputError, one_line
+from moras.storage.checkpoint import read_checkpoint
 from moras.storage.files import FORMAT, read_json, read_versioned
 from search_spaces import Blueprint, build
 
 WEIGHT_FILES = {"best": "model.safetensors", "last": "last.safetensors"}
+CHECKPOINT_FILE, LINEUP_FILE = "checkpoint.safetensors", "models.json"
 
 
 class ModelCard(BaseModel):
@@ -25,6 +29,7 @@ class ModelCard(BaseModel):
     genes: tuple[int, ...] | None
     classes: list[str]
     image_shape: tuple[int, ...]
+    central_share: float | None = None  # see `Sizing`
     parameters: int
     blueprint: Blueprint
     training: dict[str, Any]
@@ -32,11 +37,46 @@ class ModelCard(BaseModel):
     validation: dict[str, float]
     settings: dict[str, Any]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def preprocessing(self) -> str:
+        colours = "grey" if self.image_shape[0] == 1 else "RGB"
+        return f"Read the image as {colours}. {self.sizing.describe()}"
+
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(self.image_shape[1], self.image_shape[2], self.central_share)
+
+
+def merit(validation: dict[str, float]) -> float:
+    """What a recommendation goes by: clean plus PGD-10 accuracy on validation images."""
+    return validation.get("clean", 0) + validation.get("pgd-10", 0)
+
+
+def read_card(folder: Path) -> ModelCard:
+    try:
+        return ModelCard(**read_versioned(folder / "model.json"))
+    except ValidationError as error:
+        raise InputError(f"cannot open the model in {folder}: {one_line(error)}") from None
+
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    """Each epoch of a training that has ended, with or without a model."""
-    path = folder / "history.json"
-    return list(read_json(path)) if path.exists() else []
+    """Each epoch so far."""
+    if (folder / "history.json").exists():
+        return list(read_json(folder / "history.json"))
+    with suppress(FileNotFoundError):
+        return list(read_checkpoint(folder / CHECKPOINT_FILE)[1]["history"])
+    return []
+
+
+def model_folder(folder: Path) -> Path:
+    """A run's folder stands for its recommended model."""
+    if not (folder / LINEUP_FILE).exists():
+        return folder
+    chosen = [entry["folder"] for entry in read_json(folder / LINEUP_FILE) if entry["recommended"]]
+    if not chosen:
+        raise InputError(f"the run in {folder} has not finished a model yet")
+    return folder / str(chosen[0])
 
 
 @dataclass(frozen=True)
@@ -49,14 +89,13 @@ class StoredModel:
     def open(cls, folder: Path, checkpoint: str = "best") -> "StoredModel":
         if not folder.is_dir():
             raise InputError(f"the model folder {folder} does not exist")
-        if not (folder / "model.json").exists():
+        if not ((folder := model_folder(folder)) / "model.json").exists():
             raise InputError(f"{folder} holds no finished model: it has no model.json")
         if checkpoint not in WEIGHT_FILES:
             raise InputError(f"unknown checkpoint {checkpoint!r}; choose best or last")
         try:
-            card = ModelCard(**read_versioned(folder / "model.json"))
-            return cls(folder, card, (folder / WEIGHT_FILES[checkpoint]).read_bytes())
-        except (ValidationError, OSError) as error:
+            return cls(folder, read_card(folder), (folder / WEIGHT_FILES[checkpoint]).read_bytes())
+        except OSError as error:
             raise InputError(f"cannot open the model in {folder}: {one_line(error)}") from None
 
     def module(self) -> nn.Module:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fpbetter import Images, Stream, tune_process
 from fpbetter.images import AnyImages
+from fpbetter.plugins import FROM_MAIN
 from fpbetter.runtime import release_memory
 from moras.data.decoding import Files
 from moras.errors import RunError, Stopped, one_line
@@ -53,6 +54,18 @@ Task = Callable[[Worker], Any]
 class Failure:
     reason: str
     kind: Literal["error", "memory", "crash", "kill"] = "error"
+
+
+@dataclass(frozen=True)
+class WithPlugins:
+    """A task, with the plug-ins of a script or notebook, which its worker cannot import."""
+
+    task: Task
+    plugins: dict[str, Any]
+
+    def __call__(self, worker: Worker) -> Any:
+        FROM_MAIN.update(self.plugins)
+        return self.task(worker)
 
 
 def perform(task: Task, worker: Worker, threads: int) -> Any:
@@ -169,7 +182,7 @@ class Pool(ABC):
                 self.close()  # idle workers still hold their memory
             slot = next(slot for slot in range(self.size) if slot not in self.running)
             self.running[slot] = self._waiting.popleft()
-            self._start(slot, first.task)
+            self._start(slot, WithPlugins(first.task, FROM_MAIN) if FROM_MAIN else first.task)
 
 
 class InlinePool(Pool):

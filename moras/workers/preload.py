@@ -11,4 +11,5 @@ os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 import torch._dynamo  # noqa: E402, F401  (every optimiser imports it on first use)
 
+import moras.evaluation.tasks  # noqa: E402
 import moras.tasks  # noqa: E402, F401

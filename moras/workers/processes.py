@@ -11,14 +11,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from moras.workers.pool import POLL_SECONDS, Arrays, Failure, Pool, Task, Worker, perform
-
-# Workers are forked from a server that has imported torch but never used it: they start at once,
-# share its memory, and inherit no threads or CUDA state.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["moras.workers.preload"])
+from moras.workers.server import CONTEXT, hiding_the_script
 
 SharedArrays = dict[str, tuple[Any, str, tuple[int, ...]]]
 
@@ -74,10 +71,10 @@ class ProcessPool(Pool):
                 ours, theirs = CONTEXT.Pipe()
                 arguments = (theirs, self.shared, self.devices[slot], self.threads)
                 process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-                with theirs:
+                with theirs, hiding_the_script():
                     process.start()
                 self.workers[slot] = (process, ours)
-            self.workers[slot][1].send(task)
+            self.workers[slot][1].send_bytes(cloudpickle.dumps(task))
 
     def _wait(self, seconds: float) -> tuple[int, Any] | None:
         for slot in self.running.keys() - self.workers.keys():

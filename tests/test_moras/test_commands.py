@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    QUICK,
     TINY,
     TINY_RETRAIN,
     TINY_SEARCH,
@@ -23,8 +24,6 @@ from moras.data import Dataset
 from moras.names import find_finalist
 from moras.settings import RetrainSettings, SearchSettings
 from search_spaces.genome import canonical
-
-QUICK = ["--channels", 4, "--cells", 2, "--epochs", 1, "--attacks", "fgsm"]
 
 
 def test_a_search_stores_the_promised_fields(finished_search):

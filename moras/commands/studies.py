@@ -1,31 +1,31 @@
-"""The commands that are made of many retrainings. They import Optuna and matplotlib."""
+"""tune and compare, which are made of many retrainings. They import Optuna and matplotlib."""
 
 from dataclasses import replace
 from pathlib import Path
 
-from moras import terminal
+from moras.commands.plan import Plan
 from moras.config import Sources
 from moras.costs import estimates
 from moras.costs.estimates import Estimate
-from moras.costs.printing import print_costs
 from moras.evolution.archive import FINALISTS
 from moras.names import choose_architecture
+from moras.results import ComparisonResult, TuningResult
 from moras.settings import TuneSettings
 from moras.stages.comparing import Comparison
 from moras.stages.planning import Context
 from moras.stages.tuning import Tuning
 
 
-def tune_command(
-    sources: Sources, out: Path | None, search_folder: Path | None, *, dry_run: bool
-) -> None:
+def plan_tune(sources: Sources, out: Path | None, search: Path | None) -> Plan[TuningResult]:
     request = sources.request(TuneSettings, "tune")
-    architecture, name, request = choose_architecture(request, search_folder)
+    architecture, name, request = choose_architecture(request, search)
     tuning = Tuning.plan(architecture, name, request, out, Context.open(request.given))
-    if dry_run:
-        print_costs(tuning.context, lambda: _tuning_costs(tuning))
-        return
-    terminal.suggest("retrain", "--config", tuning.carry_out())
+    return Plan(
+        tuning.context,
+        lambda: _tuning_costs(tuning),
+        tuning.carry_out,
+        lambda result: ["retrain", "--config", result.config],
+    )
 
 
 def _tuning_costs(tuning: Tuning) -> list[Estimate]:
@@ -44,13 +44,9 @@ def _tuning_costs(tuning: Tuning) -> list[Estimate]:
     return costs + [replace(cost, settings=settings) for cost in estimates.of_retrainings(repeats)]
 
 
-def compare_command(sources: Sources, out: Path | None, *, dry_run: bool) -> None:
+def plan_compare(sources: Sources, out: Path | None) -> Plan[ComparisonResult]:
     comparison = Comparison.plan(sources, out)
-    if dry_run:
-        print_costs(comparison.context, lambda: _comparison_costs(comparison))
-        return
-    comparison.carry_out()
-    terminal.say(f"The tables and figures are in {comparison.results}")
+    return Plan(comparison.context, lambda: _comparison_costs(comparison), comparison.carry_out)
 
 
 def _comparison_costs(comparison: Comparison) -> list[Estimate]:

@@ -1,0 +1,200 @@
+"""The Python API. Keywords are the command line's settings, with underscores for hyphens.
+
+`dataset` is a name, a path, (images, labels), a torch Dataset, or a dict of such by split.
+Each function imports its work late, so that importing moras does not wait for torch.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from moras.config import Sources, checked, known
+from moras.errors import InputError
+from moras.results import (
+    ComparisonResult,
+    EvaluationResult,
+    Exported,
+    ModelResult,
+    Prediction,
+    RunResult,
+    SearchResult,
+    TuningResult,
+)
+from moras.settings import (
+    CompareSettings,
+    EvaluateSettings,
+    RetrainSettings,
+    RunSettings,
+    SearchSettings,
+    Settings,
+    TuneSettings,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Place = str | os.PathLike[str]
+Config = Place | Sequence[Place]
+Model = Place | ModelResult | RunResult
+Checkpoint = Literal["best", "last"]
+
+
+def search(
+    dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
+) -> SearchResult:
+    """Searches for architectures that are accurate and robust."""
+    from moras.commands.searches import plan_search
+
+    sources = _sources(SearchSettings, dataset, config, settings)
+    return plan_search(sources, _path(out)).carry_out()
+
+
+def retrain(
+    arch: Any = None,
+    dataset: Any = None,
+    *,
+    search: Place | SearchResult | None = None,
+    config: Config = (),
+    out: Place | None = None,
+    **settings: Any,
+) -> ModelResult:
+    """Trains and evaluates a name, genes, a finalist, or a search's recommended finalist."""
+    from moras.commands.models import plan_retrain
+
+    named, folder = _architecture(arch, search)
+    sources = _sources(RetrainSettings, dataset, config, settings | named)
+    return plan_retrain(sources, _path(out), folder).carry_out()
+
+
+def evaluate(
+    model: "Model | nn.Module",
+    dataset: Any = None,
+    *,
+    config: Config = (),
+    out: Place | None = None,
+    **settings: Any,
+) -> EvaluationResult:
+    """Attacks a stored model, a torch module, or the model that `module:function` makes."""
+    from moras.commands.models import plan_evaluate
+
+    sources = _sources(EvaluateSettings, dataset, config, settings)
+    subject: Any = model.folder if isinstance(model, ModelResult | RunResult) else model
+    return plan_evaluate(subject, sources, _path(out)).carry_out()
+
+
+def run(
+    dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
+) -> RunResult:
+    """Searches, then retrains and evaluates every finalist. `retrain={...}` sets that stage."""
+    from moras.commands.run import plan_run
+
+    return plan_run(_sources(RunSettings, dataset, config, settings), _path(out)).carry_out()
+
+
+def tune(
+    arch: Any = None,
+    dataset: Any = None,
+    *,
+    search: Place | SearchResult | None = None,
+    config: Config = (),
+    out: Place | None = None,
+    **settings: Any,
+) -> TuningResult:
+    """Tunes FP-Better's mu for one architecture, on validation images."""
+    from moras.commands.studies import plan_tune
+
+    named, folder = _architecture(arch, search)
+    sources = _sources(TuneSettings, dataset, config, settings | named)
+    return plan_tune(sources, _path(out), folder).carry_out()
+
+
+def compare(
+    dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
+) -> ComparisonResult:
+    """Trains and evaluates a grid of architectures, methods, seeds and other settings."""
+    from moras.commands.studies import plan_compare
+
+    sources = _sources(CompareSettings, dataset, config, settings)
+    return plan_compare(sources, _path(out)).carry_out()
+
+
+def load(folder: Model, checkpoint: Checkpoint = "best") -> "nn.Module":
+    """A stored model, in eval mode on the CPU: N x C x H x W floats in [0, 1] to logits."""
+    from moras.storage.model import StoredModel
+
+    return StoredModel.open(_folder(folder), checkpoint).module()
+
+
+def report(folder: Place) -> Path:
+    """Builds a folder's report.html again."""
+    from moras.reporting import write_report
+
+    return write_report(Path(folder))
+
+
+def export(model: Model, *, out: Place | None = None, checkpoint: Checkpoint = "best") -> Exported:
+    """Writes ONNX and torch.export files, by default into the folder that was named."""
+    from moras.deployment.exporting import export_model
+
+    return export_model(_folder(model), _path(out), checkpoint)
+
+
+def predict(
+    model: Model, images: Place | Iterable[Place], *, checkpoint: Checkpoint = "best"
+) -> list[Prediction]:
+    """Classifies image files, and those in folders."""
+    from moras.deployment.predicting import predict_files
+
+    places = [images] if isinstance(images, str | os.PathLike) else images
+    return predict_files(_folder(model), [Path(place) for place in places], checkpoint)
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _folder(model: Model) -> Path:
+    return model.folder if isinstance(model, ModelResult | RunResult) else Path(model)
+
+
+def _architecture(arch: Any, search: Any) -> tuple[dict[str, Any], Path | None]:
+    from moras.evolution.archive import Finalist
+
+    if isinstance(arch, SearchResult):
+        arch, search = arch.recommended, arch
+    if isinstance(arch, Finalist):
+        if search is None:  # another search may have given its name to other genes
+            raise InputError("with a finalist, give its search too, as search=result")
+        arch = arch.name
+    folder = search.folder if isinstance(search, SearchResult) else _path(search)
+    return ({} if arch is None else {"arch": arch}), folder
+
+
+def _by_name(value: Any) -> Any:
+    """A function or a class as the plug-in that it is."""
+    if isinstance(value, list | tuple):
+        return [_by_name(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _by_name(item) for name, item in value.items()}
+    if not callable(value):
+        return value
+    if not getattr(value, "__qualname__", "").isidentifier():
+        raise InputError(f"{value!r} must be defined at the top level of a module or notebook")
+    return f"{value.__module__}:{value.__qualname__}"
+
+
+def _sources(
+    kind: type[Settings], dataset: Any, config: Config, settings: dict[str, Any]
+) -> Sources:
+    given = _by_name(known(settings, list(kind.model_fields), "the keywords"))
+    checked(kind, given)  # before any images are stored
+    if isinstance(dataset, str | os.PathLike):
+        given["dataset"] = dataset
+    elif dataset is not None:
+        from moras.data.memory import stored_as_npz
+
+        given["dataset"] = stored_as_npz(dataset)
+    configs = [config] if isinstance(config, str | os.PathLike) else config
+    flags = checked(kind, given).model_dump(exclude_unset=True)
+    return Sources.read([os.fspath(name) for name in configs], flags)

@@ -1,0 +1,1 @@
+"""Each command as a plan, which has checked its input and can be costed or carried out."""

@@ -1,0 +1,76 @@
+"""Images from Python objects. They are stored as an .npz file, so that the run can be continued,
+and its models evaluated, like any other."""
+
+import hashlib
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from moras.data.arrays import as_labels, as_pixels
+from moras.data.decoding import in_8_bits
+from moras.errors import InputError, one_line
+from moras.storage.files import write_bytes
+from moras.storage.folder import RUNS
+
+
+def stored_as_npz(data: Any) -> Path:
+    splits = dict(data) if isinstance(data, Mapping) else {"train": data}
+    names = splits.pop("classes", None)
+    if not splits or splits.keys() - {"train", "val", "test"}:
+        raise InputError(f"a data set's keys are train, val, test and classes, not {list(data)}")
+    arrays, digest = {}, hashlib.blake2b(digest_size=5)
+    for split, part in splits.items():
+        own = getattr(part, "classes", None)
+        if names is not None and own is not None and list(own) != list(names):
+            raise InputError(f"the {split} Dataset has other classes than the rest")
+        names = own if names is None else names
+        images, labels = _arrays(part, split)
+        pixels = arrays[f"x_{split}"] = as_pixels(images, f"the array of {split} images")
+        arrays[f"y_{split}"] = np.array(
+            as_labels(labels, f"the array of {split} labels", len(pixels))
+        )
+    arrays |= {} if names is None else {"classes": np.array(list(map(str, names)))}
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.shape}".encode() + array.tobytes())
+    path = RUNS / "data" / f"arrays-{digest.hexdigest()}.npz"
+    if not path.exists():
+        content = io.BytesIO()
+        np.savez(content, **arrays)  # type: ignore[arg-type]
+        write_bytes(path, content.getvalue())
+    return path
+
+
+def _numpy(value: Any) -> NDArray[Any]:
+    return value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
+
+
+def _arrays(part: Any, split: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    try:
+        if isinstance(part, tuple | list) and len(part) == 2:
+            return _numpy(part[0]), _numpy(part[1])
+        # Seeded, so that a Dataset with random transforms gives the same images when run again.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            is_indexed = not isinstance(part, torch.utils.data.IterableDataset)
+            items = (part[i] for i in range(len(part))) if is_indexed else part
+            pairs = [(_image(image), _numpy(label)) for image, label, *_ in items]
+        if len({image.shape for image, _ in pairs}) > 1:
+            raise ValueError("its images differ in size; resize them in its transform")
+        return np.stack([image for image, _ in pairs]), np.stack([label for _, label in pairs])
+    except Exception as error:  # a user's Dataset can raise anything
+        raise InputError(
+            f"cannot read the {split} data as (images, labels) or a Dataset of such pairs "
+            f"({one_line(error)})"
+        ) from None
+
+
+def _image(image: Any) -> NDArray[Any]:
+    if not isinstance(image, Image.Image):
+        return _numpy(image)
+    return np.asarray(in_8_bits(image).convert("RGB")).transpose(2, 0, 1)

@@ -1,0 +1,1 @@
+"""What an evaluation scores, on which images, and how it checks itself."""

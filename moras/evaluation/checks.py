@@ -1,0 +1,54 @@
+"""The usual signs of masked gradients, and accuracy against epsilon."""
+
+from statistics import fmean
+from typing import Any
+
+from fpbetter.scoring import UNBOUNDED
+from moras.evaluation.chunks import Chunk
+
+Outcomes = dict[str, list[bool]]
+
+IMAGES = {"cpu": 128, "cuda": 256}
+PGD, SCALES = "pgd-20", (0.25, 0.5, 1, 1.5, 2, 4)
+RIVALS = {
+    "fgsm": "one step beats many",
+    "square-200": "an attack without gradients beats PGD",
+    "substitute": "an attack transferred from a substitute beats PGD",
+    "transfer": "the transfer attack beats PGD",
+}
+# What is then run on all of the worst case's images. AutoAttack holds Square already.
+FOR_MASKED_GRADIENTS = ("fgsm", "substitute", "square")
+# A lead of fewer images than both of these is chance.
+FEWEST_IMAGES, SMALLEST_SHARE = 3, 0.03
+
+
+def check_chunks(images: int, epsilon: float, device: str) -> list[Chunk]:
+    count = min(images, IMAGES[device])
+    curve = [Chunk(PGD, 0, count, scale=scale) for scale in SCALES if epsilon * scale < 1]
+    others = ["clean", UNBOUNDED, *(name for name in RIVALS if name != "transfer")]
+    return [*curve, *(Chunk(name, 0, count) for name in others)]
+
+
+def signs_of_masking(checked: Outcomes, asked: Outcomes) -> list[str]:
+    count = len(checked["clean"])
+    right = {name: sum(each[:count]) for name, each in (asked | checked).items()}
+    chance = max(FEWEST_IMAGES, SMALLEST_SHARE * count)
+    signs = [sign for name, sign in RIVALS.items() if right[PGD] - right.get(name, count) >= chance]
+    return signs + (["an unbounded attack fails"] if right[UNBOUNDED] >= chance else [])
+
+
+def summary(
+    checked: Outcomes, asked: Outcomes, chunks: list[Chunk], epsilon: float
+) -> dict[str, Any]:
+    standing = checked["clean"]
+    curve = [{"epsilon": 0.0, "accuracy": fmean(standing)}]
+    for chunk in (chunk for chunk in chunks if chunk.attack == PGD):
+        # An image that fell in a smaller ball has fallen in this one.
+        standing = [a and b for a, b in zip(standing, checked[chunk.name], strict=True)]
+        curve.append({"epsilon": epsilon * chunk.scale, "accuracy": fmean(standing)})
+    return {
+        "images": len(standing),
+        "accuracy": {c.name: fmean(checked[c.name]) for c in chunks if c.scale == 1},
+        "curve": curve,
+        "signs": signs_of_masking(checked, asked),
+    }

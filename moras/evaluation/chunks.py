@@ -1,0 +1,60 @@
+"""An evaluation's work, in pieces that are stored as they finish."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fpbetter.scoring import passes, square_queries, takes_restarts
+from moras.settings import Testing
+
+# Fixed, so that neither workers nor a restart change a figure. The slowest attacks' are smaller on
+# a CPU, where one takes minutes.
+CHUNK_IMAGES, SLOW_CPU_CHUNK_IMAGES = 1024, 128
+GRADIENT_PASS_COST = 2.5  # in forward passes
+
+
+class Chunk(NamedTuple):
+    attack: str  # or "clean"
+    start: int
+    stop: int
+    restarts: int = 1
+    scale: float = 1  # of epsilon
+
+    @property
+    def name(self) -> str:
+        return self.attack if self.scale == 1 else f"{self.attack}*{self.scale:g}"
+
+    @property
+    def image_cost(self) -> float:
+        """In forward passes, for an image that withstands it."""
+        forward, gradient = passes(self.attack)
+        return self.restarts * (forward + GRADIENT_PASS_COST * gradient)
+
+    @property
+    def cost(self) -> float:
+        return (self.stop - self.start) * self.image_cost
+
+
+# Stands for the loss landscape and the examples, at about their cost.
+ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
+
+
+def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int = 1) -> list[Chunk]:
+    chunks = []
+    for attack in attacks:
+        is_slow = device == "cpu" and (attack == "autoattack" or square_queries(attack))
+        size, tries = (
+            SLOW_CPU_CHUNK_IMAGES if is_slow else CHUNK_IMAGES,
+            restarts if takes_restarts(attack) else 1,
+        )
+        chunks += [Chunk(attack, i, min(i + size, images), tries) for i in range(0, images, size)]
+    return chunks
+
+
+def asked_chunks(settings: Testing, available: int, device: str) -> list[Chunk]:
+    images, chunks = min(settings.test_images or available, available), []
+    for attack in ("clean", *settings.attacks):
+        count = (
+            min(settings.autoattack_images or images, images) if attack == "autoattack" else images
+        )
+        chunks += chunks_for([attack], count, device, settings.restarts)
+    return chunks

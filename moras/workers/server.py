@@ -1,0 +1,28 @@
+"""The process that workers are forked from. It has imported torch but never used it, so they start
+at once, share its memory, and inherit no threads or CUDA state."""
+
+import multiprocessing
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import forkserver
+from types import ModuleType
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["moras.workers.preload"])
+
+
+@contextmanager
+def hiding_the_script() -> Iterator[None]:
+    """A new process would run the user's script again, unless that guards against it."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
+def start_early() -> None:
+    """So that it imports torch while this process does."""
+    with hiding_the_script():
+        forkserver.ensure_running()

@@ -1,0 +1,107 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, coloured_images, read, search_results
+from torch.utils.data import TensorDataset
+
+import moras
+
+TINY = {"device": "cpu", "channels": 4, "cells": 2}
+PIXELS, LABELS = coloured_images(90, 0, size=8)
+
+SCRIPT = """
+import torch
+import moras
+from sklearn.datasets import load_digits
+
+print("the script starts")
+digits = load_digits()
+
+def plain(step):
+    return step.learn(step.logits(step.x))
+
+def idle(model, x, labels, epsilon):
+    return x
+
+class Linear(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1))
+
+data = (digits.images / 16, digits.target)
+quick = {"attacks": [idle], "checks": False, "device": "cpu"}
+model = moras.retrain("DARTS", data, method=plain, channels=4, cells=2, epochs=2, **quick)
+assert model.evaluation.worst_case == model.evaluation.accuracy["clean"] > 0.5
+assert moras.evaluate(Linear(64, 10), data, **quick).images == len(digits.target)
+"""
+
+
+def test_a_script_needs_no_guard_and_brings_its_own_functions():
+    Path("script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("the script starts") == 1
+
+
+def test_the_api_does_what_the_command_line_does(finished_search):
+    sizes = {"epochs": 1, "val_images": 64, "budget": 6, "population": 4}
+    result = moras.search("digits", out="s", **TINY, **sizes)
+    assert search_results("s") == search_results(finished_search)
+    assert [f.name for f in result.finalists] == [f["name"] for f in read("s/finalists.json")]
+    assert result.report.exists()
+
+
+def test_from_arrays_to_a_loaded_model():
+    quick = {"attacks": "fgsm", "epochs": 8, **TINY}
+    found = moras.search((PIXELS, LABELS), budget=2, **quick)
+    floats = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
+    dataset = TensorDataset(floats, torch.from_numpy(LABELS))
+    assert moras.search(dataset, budget=2, **quick) == found
+
+    model = moras.retrain(found, checks=False, **quick)
+    assert read(model.folder / "model.json")["genes"] == list(found.recommended.genes)
+    assert (model.load()(floats).argmax(1).numpy() == LABELS).mean() > 0.9
+    pixels, labels = coloured_images(12, 1, size=8)
+    result = moras.evaluate(model, {"test": (pixels, labels)}, attacks=["pgd-3"], epsilon="4/255")
+    assert (result.images, [row.images for row in result.per_class]) == (12, [4, 4, 4])
+    assert result.checks.curve[0] == result.accuracy["clean"]
+
+
+def test_a_tuning_returns_a_config_for_retraining():
+    result = moras.tune("DARTS", "digits", budget=1, epochs=3, leaders=0, train_images=256, **TINY)
+    assert (result.best, result.gain) == ({"mu": 0.04}, None)
+    assert "mu = 0.04" in result.config.read_text()
+    assert "No trial was repeated" in result.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("data", "settings", "cause"),
+    [
+        ("digits", {"epoch": 1}, "did you mean 'epochs'"),
+        ("digits", {"epsilon": 8}, "8/255"),
+        ("digits", {"method": lambda step: step}, "top level"),
+        ((PIXELS * 1.0, LABELS), {}, "ranges from"),
+        ((PIXELS, LABELS[1:]), {}, "not one label"),
+        (PIXELS, {}, "shape"),
+        (3, {}, "cannot read the train data"),
+        ({"training": (PIXELS, LABELS)}, {}, "keys are train"),
+        ([(np.zeros((n, n)), 0) for n in (4, 5, 6)], {}, "differ in size"),
+    ],
+)
+def test_bad_input_raises_one_line_and_stores_nothing(data, settings, cause):
+    with pytest.raises(moras.InputError, match=re.escape(cause)):
+        moras.search(data, **settings)
+    assert list(Path().iterdir()) == []
+
+
+def test_the_docs_plug_ins_run():
+    (code,) = re.findall(
+        r"```python\n(# mine.py.*?)```", (ROOT / "docs/evaluation.md").read_text(), re.S
+    )
+    Path("documented.py").write_text(code)
+    result = moras.evaluate("documented:model", "digits", attacks="documented:noise", checks=False)
+    assert result.accuracy["documented:noise"] < result.accuracy["clean"]
