@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench gpu-check
 
 install: .venv/installed
 
@@ -16,6 +16,12 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest
+
+bench: install
+	$(BIN)/python benchmarks/bench.py
+
+gpu-check: install
+	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data '$(DATA)') $(if $(PARTS),--parts $(PARTS))
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,7 @@
 """Checks that speed costs no accuracy: moras and the yardstick on the same genomes and images.
 
-Each seed draws its own genome. moras trains as its cpu preset does, with mirroring but no shifts;
-the yardstick does both. The yardstick never changes, so its slow results are kept in --out.
+Each seed draws its own genome. moras trains as its cpu preset does, but shifts images too.
+The yardstick never changes, so its slow results are kept in --out.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def yardstick_images(data: Path, train: int, val: int) -> tuple[Labelled, Labell
 
 def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict:
     """A search's own task, with the cpu preset at the yardstick's sizes."""
-    sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128}
+    sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128, "crop": True}
     values = preset_values(["cpu"], SearchSettings, "search") | sizes
     settings = SearchSettings(**values | {"epochs": args.epochs, "seed": seed})
     train, val = yardstick_images(args.data, args.train, args.val)
@@ -57,7 +57,8 @@ def textbook(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dic
     sizes = {"epochs": args.epochs, "train": args.train, "val": args.val}
     path = args.out / f"textbook-{args.epochs}x{args.train}+{args.val}-{seed}.json"
     if not path.exists():
-        result, _ = run_textbook(args.data, list(genes), seed=seed, device=args.device, **sizes)
+        sizes |= {"genes": ",".join(map(str, genes)), "seed": seed, "device": args.device}
+        result = run_textbook("candidate", data=args.data, **sizes)
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())["accuracy"]
 

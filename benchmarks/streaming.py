@@ -1,18 +1,13 @@
 """Retrains on made-up images in ImageNet's layout, then on ten times as many, with peak memory."""
 
 import argparse
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import Image
+from yardstick import peak_memory, run_moras
 
-CLI = [sys.executable, Path(__file__).parents[1] / "cli.py"]
 WORDS = (
     "retrain --dataset imagenet --space nb201 --arch 000200 --channels 2 --cells 1 --epochs 1 "
     "--batch-size 32 --val-images 64 --attacks fgsm --test-images 64 --device cpu --workers 1"
@@ -27,19 +22,6 @@ def write_images(folder: Path, count: int, rng: np.random.Generator) -> None:
         Image.fromarray(pixels).resize((320, 256)).save(folder / f"n{number % 3}/{number}.JPEG")
 
 
-def peak_bytes(command: list) -> int:
-    """Over all of its processes, with shared pages counted once."""
-    process, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(0.5)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return peak
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=600)
@@ -48,8 +30,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             write_images(Path(name, "train"), count, rng)
             write_images(Path(name, "val"), 64, rng)
-            peak = peak_bytes([*CLI, *WORDS.split(), "--data-dir", name, "--out", f"{name}/model"])
-        print(f"{count:,} images: {peak / 1e9:.2f} GB", flush=True)
+            with peak_memory() as peak:
+                run_moras(*WORDS.split(), data_dir=name, out=f"{name}/model", checks=False)
+        print(f"{count:,} images: {peak[0] / 1e9:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,63 @@
-"""Runs textbook.py as a process, and measures any process's peak memory."""
+"""Runs textbook.py and moras as processes, and measures a process's peak memory."""
 
 import json
+import os
 import subprocess
 import sys
-import tempfile
-import time
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-TEXTBOOK = Path(__file__).with_name("textbook.py")
+TEXTBOOK, CLI = Path(__file__).with_name("textbook.py"), Path(__file__).parents[1] / "cli.py"
 
 
-def run_measured(command: list[object]) -> tuple[subprocess.CompletedProcess[str], int]:
-    """Also returns the peak bytes of the process and its children, shared pages counted once."""
-    arguments, peak = [str(word) for word in command], 0
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = psutil.Popen(arguments, stdout=out, stderr=err)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                usages = [member.memory_full_info() for member in family]
-                peak = max(peak, sum(getattr(usage, "pss", usage.rss) for usage in usages))
-            time.sleep(2)
-        out.seek(0)
-        err.seek(0)
-        return subprocess.CompletedProcess(arguments, process.wait(), out.read(), err.read()), peak
+def as_flags(options: dict) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
-def run_textbook(data: Path, genes: list[int], **options: object) -> tuple[dict, int]:
-    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
-    genome = ",".join(map(str, genes))
-    done, peak = run_measured(
-        [sys.executable, TEXTBOOK, "candidate", "--data", data, "--genes", genome, *flags]
+def _output(command: list[object], threads: int | None, failure: str | None = None) -> str:
+    env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], env=env, capture_output=True, text=True
     )
-    if done.returncode:
+    if done.returncode and not (failure and failure in done.stderr):
         sys.exit(done.stderr)
-    return json.loads(done.stdout), peak
+    return done.stdout
+
+
+def run_moras(
+    *words: object, threads: int | None = None, failure: str | None = None, **options: object
+) -> str:
+    """`failure` is part of an error that does not matter."""
+    return _output([CLI, *words, *as_flags(options)], threads, failure)
+
+
+def run_textbook(model: str, threads: int | None = None, **options: object) -> dict:
+    return json.loads(_output([TEXTBOOK, model, *as_flags(options)], threads))
+
+
+@contextmanager
+def peak_memory(*, with_self: bool = False) -> Iterator[list[int]]:
+    """Its one item becomes the most bytes that new children held, shared pages counted once."""
+    peak, ended, me = [0], threading.Event(), psutil.Process()
+    older = set() if with_self else set(me.children(recursive=True))
+
+    def watch() -> None:
+        while True:
+            with suppress(psutil.Error):
+                family = [*set(me.children(recursive=True)) - older, *[me] * with_self]
+                usages = [member.memory_full_info() for member in family]
+                peak[0] = max(peak[0], sum(getattr(usage, "pss", usage.rss) for usage in usages))
+            if ended.wait(1):
+                return
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        watcher.join()

@@ -22,6 +22,7 @@ from moras.results import (
     TuningResult,
 )
 from moras.settings import (
+    CalibrateSettings,
     CompareSettings,
     EvaluateSettings,
     RetrainSettings,
@@ -117,6 +118,16 @@ def compare(
 
     sources = _sources(CompareSettings, dataset, config, settings)
     return plan_compare(sources, _path(out)).carry_out()
+
+
+def calibrate(
+    dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
+) -> dict[str, tuple[float, float]]:
+    """Trains the reference networks, and returns a search's `error_statistics`."""
+    from moras.commands.searches import plan_calibrate
+
+    sources = _sources(CalibrateSettings, dataset, config, settings)
+    return plan_calibrate(sources, _path(out)).carry_out()
 
 
 def load(folder: Model, checkpoint: Checkpoint = "best") -> "nn.Module":

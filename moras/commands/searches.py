@@ -35,7 +35,7 @@ def plan_search(sources: Sources, out: Path | None) -> Plan[SearchResult]:
     )
 
 
-def plan_calibrate(sources: Sources, out: Path | None) -> Plan[object]:
+def plan_calibrate(sources: Sources, out: Path | None) -> Plan[dict[str, tuple[float, float]]]:
     request = sources.request(CalibrateSettings, "search")
     context = Context.open(request.given)
     calibration = Calibration.plan(request, out, context)

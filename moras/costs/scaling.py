@@ -10,6 +10,7 @@ from moras.costs.probe import Timing
 from moras.data import Split
 
 SCORING_BATCH = 128
+QUERY_SHARE = 0.5  # of a forward pass's time, when onnxruntime answers an attack's queries
 
 
 def training_seconds(timing: Timing, recipe: Recipe, images: int) -> float:
@@ -22,7 +23,7 @@ def attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> f
     if not images:
         return 0.0
 
-    def through(count: float, forward: int, gradient: int) -> float:
+    def through(count: float, forward: float, gradient: int) -> float:
         batches = max(1, math.ceil(count / SCORING_BATCH))
         size = count / batches
         return batches * (forward * timing.forward.of(size) + gradient * timing.gradient.of(size))
@@ -31,7 +32,8 @@ def attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> f
         return through(images, 1, 0)
     # Short attacks spend most of their steps on images that fall later.
     standing = robust if attack == "autoattack" else min(1.0, 1.15 * robust)
-    return through(images * standing, *passes(attack))
+    forward, gradient = passes(attack)
+    return through(images * standing, forward * (QUERY_SHARE if forward >= 1000 else 1), gradient)
 
 
 def scored_seconds(

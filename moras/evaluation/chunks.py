@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fpbetter.scoring import passes, square_queries, takes_restarts
+from fpbetter.scoring import passes, takes_restarts
 from moras.settings import Testing
 
 # Fixed, so that neither workers nor a restart change a figure. The slowest attacks' are smaller on
@@ -30,6 +30,11 @@ class Chunk(NamedTuple):
         return self.restarts * (forward + GRADIENT_PASS_COST * gradient)
 
     @property
+    def is_slow(self) -> bool:
+        """Whether it queries each image thousands of times."""
+        return passes(self.attack)[0] >= 1000
+
+    @property
     def cost(self) -> float:
         return (self.stop - self.start) * self.image_cost
 
@@ -41,11 +46,9 @@ ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
 def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int = 1) -> list[Chunk]:
     chunks = []
     for attack in attacks:
-        is_slow = device == "cpu" and (attack == "autoattack" or square_queries(attack))
-        size, tries = (
-            SLOW_CPU_CHUNK_IMAGES if is_slow else CHUNK_IMAGES,
-            restarts if takes_restarts(attack) else 1,
-        )
+        is_slow = device == "cpu" and Chunk(attack, 0, 0).is_slow
+        size = SLOW_CPU_CHUNK_IMAGES if is_slow else CHUNK_IMAGES
+        tries = restarts if takes_restarts(attack) else 1
         chunks += [Chunk(attack, i, min(i + size, images), tries) for i in range(0, images, size)]
     return chunks
 

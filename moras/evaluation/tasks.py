@@ -14,7 +14,8 @@ from fpbetter.runtime import derive_seed, evaluating
 from fpbetter.scoring import adversarial_images, predictions, scoring_batch_size
 from moras.evaluation.checks import PGD
 from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk
-from moras.evaluation.networks import Network
+from moras.evaluation.networks import Network, StoredNetwork
+from moras.evaluation.queries import Queried
 from moras.workers.pool import Worker
 
 ILLUSTRATED_IMAGES, EXAMPLES = 32, 6
@@ -73,6 +74,8 @@ class AttackChunk:
 
     def __call__(self, worker: Worker) -> list[bool]:
         model, chunk = self.network.new_model(worker.device), self.chunk
+        if chunk.is_slow and worker.device == "cpu" and isinstance(self.network, StoredNetwork):
+            model = Queried(model)
         rows = slice(chunk.start, chunk.stop)
         batches = max(1, (chunk.stop - chunk.start) / scoring_batch_size(model))
         spent, most = 0.0, batches * chunk.image_cost

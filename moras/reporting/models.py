@@ -38,7 +38,7 @@ def of_model(folder: Path, member: Member, reasons: Sequence[str] = ()) -> Conte
 
 
 def _opening(name: str, texts: list[str], result: dict[str, Any]) -> Opening:
-    split = "test" if result["split"] == "test" else "validation"
+    split = "validation" if result.get("split") == "val" else "test"
     worst = f"Worst case at ε = {terminal.in_255ths(result['epsilon'])}"
     numbers = [
         (

@@ -71,7 +71,8 @@ def _under_way(folder: Path) -> Content:
         settings = read_json(path)
         name = f"{settings['arch'][:19]}, {settings['method']}"
         members.append(Member.read(path.parent, name, f"seed {settings['seed']}"))
-    done = f"{sum(member.card is not None for member in members)} of {len(members)} models are trained."
+    trained = sum(member.card is not None for member in members)
+    done = f"{trained} of {len(members)} models are trained."
     table = Section("Models", rows=[member.row() for member in members])
     return Content(
         Opening("No recommended model yet", [done]), [table, *training_section(folder, members)]

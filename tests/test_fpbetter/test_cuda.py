@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import read
 
+from benchmarks.agreement import TOLERANCES, kernels_against_eager
 from fpbetter import Recipe, Trainer, outcomes
 from search_spaces import Blueprint, build, find_architecture
 
@@ -25,6 +26,11 @@ def test_no_training_step_waits_for_the_gpu(digits):
     finally:
         torch.cuda.set_sync_debug_mode(0)
     assert epoch.loss < trainer.history[0].loss
+
+
+@pytest.mark.parametrize("kernels", ["graphs", "compiled"])
+def test_faster_kernels_train_like_eager_ones(kernels):
+    assert kernels_against_eager("cuda", kernels) < TOLERANCES[f"{kernels} against eager"]
 
 
 def test_the_whole_pipeline_runs_on_a_gpu(moras):

@@ -9,6 +9,7 @@ from fpbetter import Epoch, Images, Recipe, SkippableBlock, Trainer, UnfitError,
 from fpbetter.fitness import class_fair_accuracy, has_collapsed
 from fpbetter.images import augment, training_batches
 from fpbetter.methods import METHODS
+from fpbetter.runtime import trains_in_bf16
 from fpbetter.sampler import Sampler
 from fpbetter.training import best_epoch
 
@@ -219,3 +220,15 @@ def test_normalised_images_are_refused(digits):
         Trainer(own_network(), digits, RECIPE, normalised)
     with pytest.raises(ValueError, match="normalise inside"):
         validate(own_network(), normalised, ["fgsm"], 0.1)
+
+
+def test_balanced_batches_draw_a_small_class_as_often_as_a_large_one():
+    images = Images(torch.zeros(2000, 1, 4, 4), (torch.arange(2000) < 100).long())
+    batches = training_batches(images, 100, crop=False, flip=False, balance=True)
+    assert 900 < sum(int(labels.sum()) for _, labels in batches) < 1100
+
+
+def test_torchs_own_grouped_convolutions_never_train_in_bf16_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert trains_in_bf16(nn.Conv2d(4, 4, 3))
+    assert not trains_in_bf16(nn.Conv2d(4, 4, 3, groups=4))

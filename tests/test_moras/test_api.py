@@ -34,7 +34,7 @@ class Linear(torch.nn.Linear):
 
 data = (digits.images / 16, digits.target)
 quick = {"attacks": [idle], "checks": False, "device": "cpu"}
-model = moras.retrain("DARTS", data, method=plain, channels=4, cells=2, epochs=2, **quick)
+model = moras.retrain("DARTS", data, method=plain, channels=4, cells=2, epochs=5, **quick)
 assert model.evaluation.worst_case == model.evaluation.accuracy["clean"] > 0.5
 assert moras.evaluate(Linear(64, 10), data, **quick).images == len(digits.target)
 """

@@ -1,4 +1,5 @@
 import csv
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -118,8 +119,11 @@ def test_a_name_means_the_latest_search_and_inherits_from_it(moras, finished_sea
 
 
 def test_a_finalist_off_the_front_says_so(moras, finished_search):
-    name = next(f["name"] for f in read(finished_search / "finalists.json") if not f["on_front"])
-    result = moras("retrain", "--arch", name, "--from", finished_search, *QUICK)
+    folder = Path(shutil.copytree(finished_search, "s"))
+    finalists = read(folder / "finalists.json")
+    finalists[-1]["on_front"] = False
+    (folder / "finalists.json").write_text(json.dumps(finalists))
+    result = moras("retrain", "--arch", finalists[-1]["name"], "--from", folder, *QUICK)
     assert "off that search's front" in result.err
 
 

@@ -23,9 +23,10 @@ from PIL import Image
 model, folder, data = sys.argv[1:]
 session = onnxruntime.InferenceSession(model)
 classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
-files = [row["file"] for row in csv.DictReader(open(f"{folder}/split.csv")) if row["split"] == "test"]
+rows = csv.DictReader(open(f"{folder}/split.csv"))
+files = [row["file"] for row in rows if row["split"] == "test"]
 size = session.get_inputs()[0].shape[:1:-1]
-images = [Image.open(f"{data}/{name}").convert("RGB").resize(size, Image.BILINEAR) for name in files]
+images = [Image.open(f"{data}/{f}").convert("RGB").resize(size, Image.BILINEAR) for f in files]
 x = np.stack(images).transpose(0, 3, 1, 2).astype(np.float32) / 255
 answers = session.run(["logits"], {"images": x})[0].argmax(1)
 print(np.mean([classes[a] == name.split("/")[1] for a, name in zip(answers, files)]))

@@ -8,9 +8,11 @@ import torch
 from helpers import TINY_RETRAIN, read
 from scipy.stats import binomtest
 
+from fpbetter import outcomes
 from moras import load
 from moras.data import Dataset
 from moras.evaluation.accuracies import accuracy_figures, headline, interval
+from moras.evaluation.queries import Queried
 
 PLUGINS = """
 import torch
@@ -176,3 +178,14 @@ def test_restarts_only_lower_the_accuracy(moras, finished_model):
 def test_a_mistake_in_a_plug_in_is_named(refused, plugins, words, cause):
     assert cause in refused("evaluate", *words)
     assert not Path("e").exists()
+
+
+def test_onnxruntime_answers_queries_as_the_model_does_and_leaves_it_the_gradients(
+    trained, digits, monkeypatch
+):
+    monkeypatch.setattr("moras.evaluation.queries.VALUES_BEFORE_CONVERTING", 1)
+    queried, attacks = Queried(trained), ["square-100", "bim"]
+    ours, plain = (outcomes(model, digits[:64], attacks, 0.15) for model in (queried, trained))
+    assert queried.answer != trained.forward
+    assert all(torch.equal(ours[name], plain[name]) for name in plain)
+    assert ours["square-100"].sum() < ours["clean"].sum()

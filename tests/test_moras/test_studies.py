@@ -123,6 +123,7 @@ def test_a_row_that_fails_is_named_and_the_others_stand(moras, refused):
     assert "split" not in read("c/settings.json")
 
 
+@pytest.mark.draws
 def test_a_paper_preset_with_its_searches_runs_when_scaled_down(moras):
     words = ["--config", "moras-table-2", "--budget", 2, "--references", "000300", "--references"]
     words += ["000200", "--transfer-source", "DARTS", "--transfer-epochs", 1, "--seeds", 0]
@@ -166,7 +167,7 @@ def test_published_figures_stay_with_the_papers_own_rows():
 
 def test_a_flag_overrides_what_a_preset_varies():
     grid = Grid.read(Sources.read(["fp-better-figure-4"], {"epsilon": 0.1}))
-    assert (len(grid.rows), grid.common) == (1, {"epsilon": 0.1})
+    assert (len(grid.rows), grid.common) == (1, {"checks": False, "epsilon": 0.1})
 
 
 def test_calibration_gives_a_config_whose_statistics_a_search_uses(moras, refused):
