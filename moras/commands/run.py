@@ -125,9 +125,12 @@ def _baseline(search: Search, text: str, given: Values) -> Retraining:
 def plan_run(sources: Sources, out: Path | None) -> Plan[RunResult]:
     run = Run.plan(sources, out)
     context = run.search.context
-    return Plan(
-        context,
-        run.costs,
-        run.carry_out,
-        lambda r: next_step(r.recommended.folder, r.recommended.evaluation, context, sources),
-    )
+
+    def after(result: RunResult) -> list[object]:
+        model = result.recommended
+        is_own = context.dataset.own
+        return next_step(
+            result.folder if is_own else model.folder, model.evaluation, context, sources
+        )
+
+    return Plan(context, run.costs, run.carry_out, after)

@@ -25,8 +25,8 @@ FEWEST_IMAGES, SMALLEST_SHARE = 3, 0.03
 def check_chunks(images: int, epsilon: float, device: str) -> list[Chunk]:
     count = min(images, IMAGES[device])
     curve = [Chunk(PGD, 0, count, scale=scale) for scale in SCALES if epsilon * scale < 1]
-    others = ["clean", UNBOUNDED, *(name for name in RIVALS if name != "transfer")]
-    return [*curve, *(Chunk(name, 0, count) for name in others)]
+    others = [*(name for name in RIVALS if name != "transfer"), UNBOUNDED]
+    return [Chunk("clean", 0, count), *curve, *(Chunk(name, 0, count) for name in others)]
 
 
 def signs_of_masking(checked: Outcomes, asked: Outcomes) -> list[str]:

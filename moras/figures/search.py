@@ -9,6 +9,7 @@ from pymoo.indicators.hv import HV
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
 from moras.evolution.archive import Archive
+from moras.evolution.repeats import averaged
 from moras.storage.journal import Candidate
 
 Edges = Sequence[tuple[str, str, str]]
@@ -27,9 +28,9 @@ def hypervolume_over_time(
 
 
 def fronts(figure: Figure, archive: Archive, candidates: Sequence[Candidate]) -> None:
-    """The first front is that of the first population, or of the first fit candidates."""
-    values = np.array([archive.objectives.of(c) for c in candidates if c.fit])
-    early = values[: archive.objectives.settings.population]
+    """A repeated genome stands at its means. The first front is that of the first population."""
+    values = np.array([archive.objectives.of(c) for c in averaged(candidates) if c.fit])
+    early = values[: min(archive.objectives.settings.population or 1, (len(values) + 1) // 2)]
     first = early[NonDominatedSorting().do(early, only_non_dominated_front=True)]
     last = np.array([(f.f1, f.f2) for f in archive.finalists if f.on_front])
     axes = figure.subplots()
