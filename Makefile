@@ -21,7 +21,8 @@ bench: install
 	$(BIN)/python benchmarks/bench.py
 
 gpu-check: install
-	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data '$(DATA)') $(if $(PARTS),--parts $(PARTS))
+	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data '$(DATA)') \
+		$(if $(PARTS),--parts $(PARTS)) $(if $(KERNELS),--kernels $(KERNELS))
 
 lint: install
 	$(BIN)/ruff check

@@ -4,8 +4,11 @@ import copy
 from functools import partial
 
 import torch
+from torch.nn import functional as F
 
-from fpbetter import Images, Recipe, Trainer, outcomes
+from fpbetter import Images, Recipe, SkippableBlock, Trainer, outcomes
+from fpbetter.launching import faster_forwards, launching
+from fpbetter.runtime import device_of, frozen
 from moras.data import Dataset
 from search_spaces import Blueprint, build, find_architecture
 from search_spaces.folding import folded
@@ -13,7 +16,7 @@ from search_spaces.folding import folded
 TOLERANCES = {
     "gradients against the CPU's": 1e-6,
     "scores against the CPU's": 0.02,
-    "bf16 against fp32": 0.1,
+    "bf16 against fp32": 0.5,
     "graphs against eager": 0.05,
     "compiled against eager": 0.05,
 }
@@ -40,44 +43,68 @@ def gradients_against_cpu(device: str) -> float:
     return max(gaps)
 
 
-def _trained(device: str, **changes: object) -> tuple[torch.nn.Module, float]:
+def _trained(device: str) -> torch.nn.Module:
     model = _network().to(device)
-    recipe = Recipe(epsilon=0.1, epochs=1, batch_size=32, flip=False, label_smoothing=0, **changes)
-    return model, Trainer(model, _digits(), recipe).run_epoch().loss
+    recipe = Recipe(epsilon=0.1, epochs=1, batch_size=32, flip=False, crop=False, precision="fp32")
+    Trainer(model, _digits(), recipe).run_epoch()
+    return model
 
 
 def scores_against_cpu(device: str) -> float:
-    model, images, attacks = _trained(device)[0], _digits()[:256], ["fgsm", "bim"]
+    model, images, attacks = _trained(device), _digits()[:256], ["fgsm", "bim"]
     on_cpu = outcomes(copy.deepcopy(model).cpu(), images, attacks, 0.1)
     there = outcomes(folded(model), images, attacks, 0.1)
     return max(float((on_cpu[name] != there[name]).float().mean()) for name in on_cpu)
 
 
-def bf16_against_fp32(device: str) -> float:
-    half, full = (_trained(device, precision=precision)[1] for precision in ("auto", "fp32"))
-    return abs(half - full) / full
+def _passes(model: torch.nn.Module, kernels: str, *, bf16: bool) -> list[torch.Tensor]:
+    """The gradients of attack and training passes, and the statistics that they leave.
 
+    On a GPU they have two batch sizes, each twice, with and without the last block.
+    """
+    model, device, images = copy.deepcopy(model).train(), device_of(model), _digits()
+    blocks = [module for module in model.modules() if isinstance(module, SkippableBlock)]
+    steps = [(64, True), (63, True), (64, False), (63, True), (64, True)]
+    of_images, of_weights = [], []
 
-def kernels_against_eager(device: str, kernels: str) -> float:
-    """In what a few small steps do to the weights, and to BatchNorm's statistics."""
-    start, moves = _network(1, "2,0,5,1," * 8).to(device), []
-    for each in ("eager", kernels):
-        model = copy.deepcopy(start)
-        recipe = Recipe(
-            epsilon=0, epochs=1, batch_size=32, learning_rate=1e-3, kernels=each, precision="fp32"
-        )
-        Trainer(model, _digits()[:128], recipe).run_epoch()
-        moves.append(
-            [
-                _flat(kind(model)) - _flat(kind(start))
-                for kind in (torch.nn.Module.parameters, torch.nn.Module.buffers)
-            ]
-        )
-    return max(float((b - a).norm() / a.norm()) for a, b in zip(*moves, strict=True))
+    def loss(x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False):
+            return F.cross_entropy(model(x).float(), labels)
+
+    with launching(faster_forwards(blocks, kernels)):
+        for place, (size, active) in enumerate(steps[:: 1 if device.type == "cuda" else 2]):
+            batch, blocks[-1].active = images[64 * place :][:size].to(device), active
+            x = batch.floats().requires_grad_()
+            with frozen(model):
+                of_images.append(_flat(torch.autograd.grad(loss(x, batch.labels), x)))
+            loss(x.detach(), batch.labels).backward()
+            of_weights.append(_flat(w.grad for w in model.parameters() if w.grad is not None))
+            model.zero_grad()
+    statistics = (buffer for buffer in model.buffers() if buffer.is_floating_point())
+    return [*of_images, *of_weights, _flat(statistics)]
 
 
 def _flat(tensors) -> torch.Tensor:
     return torch.cat([tensor.detach().flatten().float() for tensor in tensors])
+
+
+def _gap(plain: list[torch.Tensor], fast: list[torch.Tensor]) -> float:
+    return float(
+        torch.stack([(b - a).norm() / a.norm() for a, b in zip(plain, fast, strict=True)]).max()
+    )
+
+
+def bf16_against_fp32(device: str) -> float:
+    model = _trained(device)
+    return _gap(_passes(model, "eager", bf16=False), _passes(model, "eager", bf16=True))
+
+
+def kernels_against_eager(device: str, kernels: str) -> float:
+    on_gpu = device == "cuda"
+    model = (_network() if on_gpu else _network(1, "2,0,2,1," * 8)).to(device)
+    # Compiling rounds bf16 in other places, which would hide a real gap.
+    precisions = (False, True) if kernels == "graphs" else (False,)
+    return max(_gap(*(_passes(model, k, bf16=p) for k in ("eager", kernels))) for p in precisions)
 
 
 CHECKS = {

@@ -68,8 +68,9 @@ def candidates(args: argparse.Namespace, kernels: str) -> dict:
     work, workers = (WORK, 4) if ON_GPU else (TOY_WORK, 2)
     options = {"device": "cuda:0" if ON_GPU else "cpu", "workers": workers}
     options["kernels"] = kernels if ON_GPU else "eager"
-    lines = our_candidates(class_folders(args), work, workers, **options)
-    ours = workers * 3600 * len(lines) / sum(line["seconds"] for line in lines)
+    lines = our_candidates(class_folders(args), work, 2 * workers, **options)
+    # Both sides are timed on the first genome, during which every worker was busy.
+    ours = workers * 3600 / lines[0]["seconds"]
     theirs = 3600 / textbook_seconds(class_folders(args), work, lines[0]["genes"], DEVICE)
     figures = {"candidates an hour": ours, "the yardstick's": theirs, "ratio": ours / theirs}
     return options | {"work": work} | figures | {"target on an H100": 5}
@@ -88,7 +89,7 @@ def train(args: argparse.Namespace) -> dict:
     seconds = sum(epoch["seconds"] for epoch in json.loads((folder / "history.json").read_text()))
     return {
         "kernels": args.kernels,
-        "minutes of training": seconds / 60,
+        "minutes of training steps": seconds / 60,
         "minutes of this command": (time.perf_counter() - start) / 60,
         "target on an H100": 5,
     }
@@ -99,6 +100,7 @@ def attack(args: argparse.Namespace) -> dict:
     if not (folder / "model.json").exists():
         return {"unfinished": "finish the part train first"}
     options = {"attacks": "autoattack", "checks": False, "device": DEVICE, "time_limit": "9m"}
+    options["workers"] = 1  # or no chunk might end within the limit
     run_moras("evaluate", folder, **options, **{} if ON_GPU else {"epsilon": 0.5, "test_images": 4})
     result = json.loads((folder / "evaluation.json").read_text())
     if "autoattack" not in result["accuracy"]:
@@ -131,10 +133,11 @@ def main() -> None:
         "device": torch.cuda.get_device_name() if ON_GPU else NO_GPU,
         "torch": torch.__version__,
     }
+    print(figures["device"], flush=True)
     for name in args.parts:
         try:
             figures[name] = PARTS[name](args)
-        except SystemExit as failure:
+        except (SystemExit, Exception) as failure:
             figures[name] = {"passed": False, "error": str(failure)[-2000:]}
         path.write_text(json.dumps(figures, indent=2))
         print(f"{name}: {json.dumps(figures[name], indent=2)}", flush=True)

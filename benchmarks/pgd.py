@@ -35,7 +35,8 @@ def main() -> None:
         read_card(args.model).training["epsilon"],
     )
     x, labels = torch.from_numpy(test.pixels) / 255, torch.from_numpy(test.labels)
-    model = foolbox.PyTorchModel(moras.load(args.model), (0, 1), "cpu")
+    torch.set_flush_denormal(True)  # this and frozen weights give foolbox its best
+    model = foolbox.PyTorchModel(moras.load(args.model).requires_grad_(False), (0, 1), "cpu")
     attack, start = foolbox.attacks.LinfPGD(rel_stepsize=0.25, steps=50), time.perf_counter()
     batches = zip(x.split(BATCH), labels.split(BATCH), strict=True)
     fooled = torch.cat([attack(model, *batch, epsilons=epsilon)[2] for batch in batches])

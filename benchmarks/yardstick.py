@@ -51,7 +51,7 @@ def peak_memory(*, with_self: bool = False) -> Iterator[list[int]]:
                 family = [*set(me.children(recursive=True)) - older, *[me] * with_self]
                 usages = [member.memory_full_info() for member in family]
                 peak[0] = max(peak[0], sum(getattr(usage, "pss", usage.rss) for usage in usages))
-            if ended.wait(1):
+            if ended.wait(0.5):
                 return
 
     watcher = threading.Thread(target=watch)

@@ -1,5 +1,6 @@
 """Fewer kernel launches in training. Each branch is a unit, so a skipped one costs nothing."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fpbetter.blocks import SkippableBlock
+from fpbetter.methods import named_method
+from fpbetter.recipe import Recipe
 
 Forward = Callable[..., Tensor]
 # All blocks share one function, which is compiled for each block, pass and batch size.
@@ -33,6 +36,8 @@ class Replayed:
         self.graphs: dict[object, Any] = {}
 
     def __call__(self, *inputs: Tensor) -> Any:
+        if not self.branch.training:
+            return type(self.branch).forward(self.branch, *inputs)
         # The attack's pass has frozen weights, so its graph computes no gradients for them.
         kind = tuple((t.shape, t.dtype, t.requires_grad) for t in (*inputs, *self.first_weights))
         if kind not in self.graphs:
@@ -42,12 +47,25 @@ class Replayed:
     def _capture(self, inputs: Sequence[Tensor]) -> Any:
         samples = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in inputs)
         statistics = [(buffer, buffer.clone()) for buffer in self.branch.buffers()]
-        graph = torch.cuda.make_graphed_callables(
-            _Original(self.branch), samples, allow_unused_input=True
-        )
+        gc.disable()  # freeing an old graph would break this capture
+        try:
+            graph = torch.cuda.make_graphed_callables(
+                _Original(self.branch), samples, allow_unused_input=True
+            )
+        finally:
+            gc.enable()
         for buffer, before in statistics:  # the warm-up passes moved them
             buffer.copy_(before)
         return graph
+
+
+def check_kernels(recipe: Recipe, device: str) -> None:
+    if recipe.kernels == "eager":
+        return
+    if not named_method(recipe.method).replayable or recipe.logit_penalty:
+        raise ValueError(f"{recipe.method} with these settings runs only with eager kernels")
+    if recipe.kernels == "graphs" and device != "cuda":
+        raise ValueError("CUDA graphs need a GPU")
 
 
 def faster_forwards(blocks: Sequence[SkippableBlock], kernels: str) -> dict[nn.Module, Forward]:

@@ -19,6 +19,8 @@ def find_plugin(name: str) -> Any:
     """From an installed module, or from one in the current folder."""
     if name in FROM_MAIN and not hasattr(sys.modules["__main__"], name.removeprefix(MAIN)):
         return FROM_MAIN[name]
+    if ".py:" in name:
+        raise ValueError(f"cannot use {name}: name the module, as {name.replace('.py:', ':')}")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:

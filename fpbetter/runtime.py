@@ -1,6 +1,7 @@
-"""The state around a computation: device, precision, random numbers and the allocator."""
+"""The state around a computation: device, mode, random numbers and the allocator."""
 
 import ctypes
+import gc
 import hashlib
 import platform
 from collections.abc import Iterator
@@ -27,7 +28,9 @@ def tune_process() -> None:
 
 def release_memory() -> None:
     """Call it between networks, so that the allocators' free space does not add up."""
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        gc.collect()  # CUDA graphs lie in reference cycles
+        torch.cuda.empty_cache()
     if libc := _glibc():
         libc.malloc_trim(0)
 
@@ -91,12 +94,3 @@ def evaluating(model: nn.Module, seed: int) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def trains_in_bf16(model: nn.Module) -> bool:
-    """Whether its processor has bf16, and its layers gain from that."""
-    if device_of(model).type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    # On a CPU, the bf16 gradients of torch's own grouped convolutions are slow, and some are wrong.
-    grouped = any(type(layer) is nn.Conv2d and layer.groups > 1 for layer in model.modules())
-    return device_of(model).type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not grouped

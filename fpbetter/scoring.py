@@ -13,6 +13,7 @@ from fpbetter.attacks import (
     ball,
     check_epsilon,
     count_in,
+    is_right,
     named_attack,
     perturb,
     pgd_steps,
@@ -26,6 +27,7 @@ from fpbetter.runtime import derive_seed, device_of, evaluating
 ATTACK_NAMES = (*ATTACKS, "transfer", "substitute", "square", "autoattack")
 # It ignores epsilon, and walks from the image itself until the model is wrong.
 UNBOUNDED, UNBOUNDED_WALK, ANY_DISTANCE = "unbounded", Attack(100, 0.02, random_start=False), 0.999
+CPU_BATCH, GPU_BATCH = 128, 256
 VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
 
 
@@ -62,7 +64,7 @@ def passes(name: str) -> tuple[int, int]:
 
 
 def scoring_batch_size(model: nn.Module) -> int:
-    return 256 if device_of(model).type == "cuda" else 128
+    return GPU_BATCH if device_of(model).type == "cuda" else CPU_BATCH
 
 
 def predictions(model: nn.Module, images: AnyImages) -> Tensor:
@@ -119,7 +121,7 @@ def _withstands(model: nn.Module, images: AnyImages, name: str, epsilon: float) 
     group, size = images.to(device_of(model)), scoring_batch_size(model)
     attacked = adversarial_images(model, group.floats(), group.labels, name, epsilon)
     logits = torch.cat([model(batch) for batch in attacked.split(size)])
-    return (require_finite(logits).argmax(1) == group.labels).cpu()
+    return is_right(logits, group.labels).cpu()
 
 
 def adversarial_images(

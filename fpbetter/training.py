@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from fpbetter.averaging import Average
 from fpbetter.fitness import Scores, validate
 from fpbetter.images import AnyImages, batch_count, held_on, training_batches
-from fpbetter.launching import faster_forwards, launching
+from fpbetter.launching import check_kernels, faster_forwards, launching
 from fpbetter.methods import named_method
 from fpbetter.methods.step import Step
 from fpbetter.muon import Muon
+from fpbetter.precision import trains_in_bf16
 from fpbetter.recipe import Recipe
-from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded, trains_in_bf16
+from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
 from fpbetter.sampler import Sampler
 
 OnStep = Callable[[float], None]
@@ -69,7 +70,7 @@ class Trainer:
         )
         check_kernels(recipe, self.device.type)
         self.forwards = faster_forwards(self.sampler.blocks, recipe.kernels)
-        self.bf16 = recipe.precision == "auto" and trains_in_bf16(model)
+        self.bf16 = trains_in_bf16(model, recipe)
         self.average = Average(model, recipe.averaging) if recipe.averaging else None
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
@@ -187,15 +188,6 @@ class Trainer:
             self.optimizer.state[weights[name]]["momentum_buffer"] = buffer
         self.history = [Epoch(**epoch) for epoch in values["history"]]
         self.sampler.p_min = values["p_min"]
-
-
-def check_kernels(recipe: Recipe, device: str) -> None:
-    if recipe.kernels == "eager":
-        return
-    if not named_method(recipe.method).replayable or recipe.logit_penalty:
-        raise ValueError(f"{recipe.method} with these settings runs only with eager kernels")
-    if recipe.kernels == "graphs" and device != "cuda":
-        raise ValueError("CUDA graphs need a GPU")
 
 
 def best_epoch(history: list[Epoch]) -> Epoch | None:

@@ -193,7 +193,8 @@ def report(folder: Annotated[Path, Parameter(help="Any folder of results.")], /)
 def export(model: Model, /, *, out: Out = None, checkpoint: Checkpoint = "best") -> None:
     """Write a model as ONNX and for torch.export, and check both against the original."""
     files = api.export(model, out=out, checkpoint=checkpoint)
-    terminal.say(f"{files.onnx}\n{files.torch_export}")
+    for path in (files.onnx, files.torch_export):
+        terminal.say(str(path))
     terminal.note(f"Their logits are within {files.largest_difference:.1e} of the original's")
 
 

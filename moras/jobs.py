@@ -9,6 +9,7 @@ from torch import nn
 
 from fpbetter import Recipe
 from fpbetter.runtime import derive_seed, seeded
+from fpbetter.scoring import CPU_BATCH
 from moras.data import Labelled
 from moras.settings import RetrainSettings, SearchSettings, TuneSettings
 from search_spaces import Architecture, Blueprint, build
@@ -60,7 +61,7 @@ def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
 @cache
 def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: int) -> float:
     """A worker's likely memory, to decide how many fit before any has run."""
-    images = max(batch_size, 128)
+    images = max(batch_size, CPU_BATCH)
     if blueprint.architecture.genes:
         pixels = image_shape[1] * image_shape[2] / blueprint.stem_stride**2
         return (
@@ -71,7 +72,7 @@ def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: 
 
 
 def module_bytes(spare: nn.Module, image_shape: tuple[int, ...], batch_size: int) -> float:
-    activations = max(batch_size, 128) * count_activations(spare, image_shape)
+    activations = max(batch_size, CPU_BATCH) * count_activations(spare, image_shape)
     return (
         WORKER_BASE_BYTES + ACTIVATION_BYTES * activations + WEIGHT_BYTES * count_parameters(spare)
     )

@@ -1,7 +1,7 @@
 """A run's models side by side: which is recommended, and whether searching paid."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,29 @@ from moras.storage.model import LINEUP_FILE, ModelCard, merit, read_card, read_h
 
 
 def write_lineup(
-    folder: Path, listed: Sequence[tuple[str, str, Path]], usable: Sequence[Path] | None
+    folder: Path, listed: Sequence[tuple[str, str, Path]], results: Mapping[Path, dict[str, Any]]
 ) -> Path | None:
-    """`listed` has each model's name, role and folder. Returns the best of the `usable` ones."""
-    chosen = max(usable or (), key=lambda path: merit(read_card(path).validation), default=None)
-    entries = [
-        {"name": name, "role": role, "folder": f"models/{path.name}", "recommended": path == chosen}
-        for name, role, path in listed
-    ]
+    """`listed` has each model's name, role and folder. Returns the best of those with `results`.
+
+    Each entry names the run's own evaluation, which a later one at another epsilon cannot replace.
+    Without results, what an earlier run found stays.
+    """
+    chosen = max(results, key=lambda path: merit(read_card(path).validation), default=None)
+    earlier, entries = {entry["folder"]: entry for entry in _entries(folder)}, []
+    for name, role, path in listed:
+        entry: dict[str, Any] = {"folder": f"models/{path.name}", "evaluation": None}
+        entry["recommended"] = path == chosen
+        if not results:
+            entry = earlier.get(entry["folder"], entry)
+        elif results.get(path, {}).get("split") == "test":
+            entry["evaluation"] = results[path]["outcomes"].removesuffix(".csv") + ".json"
+        entries.append(entry | {"name": name, "role": role})
     write_json(folder / LINEUP_FILE, entries)
     return chosen
+
+
+def _entries(folder: Path) -> list[dict[str, Any]]:
+    return list(read_json(folder / LINEUP_FILE)) if (folder / LINEUP_FILE).exists() else []
 
 
 @dataclass(frozen=True)
@@ -36,11 +49,19 @@ class Member:
     evaluation: dict[str, Any] | None
 
     @classmethod
-    def read(cls, folder: Path, name: str, role: str, *, recommended: bool = False) -> "Member":
+    def read(
+        cls,
+        folder: Path,
+        name: str,
+        role: str,
+        evaluation: str | None = "evaluation.json",
+        *,
+        recommended: bool = False,
+    ) -> "Member":
         card = read_card(folder) if (folder / "model.json").exists() else None
-        scored = folder / "evaluation.json"
-        evaluation = read_json(scored) if scored.exists() else None
-        return cls(name, role, folder, recommended, read_history(folder), card, evaluation)
+        is_scored = evaluation and (folder / evaluation).exists()
+        result = read_json(folder / str(evaluation)) if is_scored else None
+        return cls(name, role, folder, recommended, read_history(folder), card, result)
 
     def row(self) -> dict[str, str]:
         row = {"model": self.name, "role": self.role + ", recommended" * self.recommended}
@@ -103,10 +124,15 @@ class Lineup:
 
 
 def read_lineup(folder: Path) -> Lineup:
-    entries = read_json(folder / LINEUP_FILE) if (folder / LINEUP_FILE).exists() else []
     return Lineup(
         [
-            Member.read(folder / e["folder"], e["name"], e["role"], recommended=e["recommended"])
-            for e in entries
+            Member.read(
+                folder / e["folder"],
+                e["name"],
+                e["role"],
+                e["evaluation"],
+                recommended=e["recommended"],
+            )
+            for e in _entries(folder)
         ]
     )

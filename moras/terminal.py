@@ -1,5 +1,6 @@
 """Results on standard output; notes and progress on standard error."""
 
+import re
 import shlex
 import statistics
 import sys
@@ -25,12 +26,17 @@ _plain = partial(Console, markup=False, emoji=False, highlight=False, force_jupy
 _out, _err = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
 
 
+def _printable(text: str) -> str:
+    """A file's or a class's name must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
 def say(text: str) -> None:
-    _out.print(text)
+    _out.print(_printable(text))
 
 
 def note(text: str) -> None:
-    _err.print(text)
+    _err.print(_printable(text))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -40,7 +46,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for column in grid.columns[1:]:
         column.justify = "right"
     for row in rows:
-        grid.add_row(*row)
+        grid.add_row(*map(_printable, row))
     # Wider than any table, since a narrow terminal would otherwise cut the figures short.
     _plain(width=1000).print(grid)
 

@@ -1,9 +1,16 @@
 """A trained network with its BatchNorm folded into the convolutions, which makes scoring faster."""
 
 from itertools import pairwise
+from typing import TypeGuard, TypeVar
 
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
+
+L = TypeVar("L", bound=nn.Module)
+
+
+def _is_plain(layer: nn.Module, kind: type[L]) -> TypeGuard[L]:
+    return type(layer) is kind and not layer._forward_pre_hooks and not layer._forward_hooks
 
 
 def folded(model: nn.Module) -> nn.Module:
@@ -12,6 +19,10 @@ def folded(model: nn.Module) -> nn.Module:
         if type(layers) is not nn.Sequential:
             continue
         for place, (conv, norm) in enumerate(pairwise(list(layers))):
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+            if (
+                _is_plain(conv, nn.Conv2d)
+                and _is_plain(norm, nn.BatchNorm2d)
+                and norm.track_running_stats
+            ):
                 layers[place], layers[place + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
     return model

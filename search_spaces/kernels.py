@@ -119,6 +119,8 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int = 1) -> Tens
         return _convolve(x, weight, stride, dilation)
     if stride == dilation == 2:  # it reads only the even pixels, where it is not dilated
         (x,), stride, dilation = pixel_grids(x, 1), 1, 1
+    if torch.is_autocast_enabled("cpu"):  # the backward pass runs outside it
+        x = x.to(torch.get_autocast_dtype("cpu"))
     out: Tensor = _Depthwise.apply(x, weight.to(x.dtype), stride, dilation)
     return out
 

@@ -69,6 +69,8 @@ class Run:
         unstored = {*CHANGEABLE, *left_to_preset, "arch", "space", "dataset", "data_dir"}
         settled = stand_in.settings.model_dump(mode="json", exclude=unstored)
         names = sources.request(RunSettings, "search", ("baselines",)).given.get("baselines", ())
+        earlier = (search.folder.record() or {}).get("settings", {}).get("baselines", ())
+        names = list(dict.fromkeys([*earlier, *names]))
         search = replace(search, extra_settings={"retrain": settled, "baselines": names})
         given = second | settled
         return cls(search, given, stand_in, [_baseline(search, name, given) for name in names])
@@ -93,10 +95,13 @@ class Run:
             finalists = {r.folder.path: (r, "finalist") for r in self.finalists(archive)}
             roles = finalists | roles | finalists  # a baseline may be one of them
             listed = [(r.name, role, path) for path, (r, role) in roles.items()]
-            write_lineup(folder, listed, None)
+            before = read_lineup(folder).recommended
+            write_lineup(folder, listed, {})
             outcomes = finish([retraining for retraining, _ in roles.values()])
-            usable = [outcome.retraining.folder.path for outcome in outcomes if not outcome.problem]
+            usable = {o.retraining.folder.path: o.result for o in outcomes if not o.problem}
             chosen = write_lineup(folder, listed, usable)
+            if before and before.folder != chosen and any(folder.glob("*.onnx")):
+                terminal.note(f"The files exported to {folder} are of an earlier recommendation")
             for path in usable:
                 write_report(path)
             models = model_results(outcomes)

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from fpbetter import Recipe
 from fpbetter.images import batch_count
-from fpbetter.scoring import passes
+from fpbetter.scoring import CPU_BATCH, passes
 from moras.costs.probe import Timing
 from moras.data import Split
 
-SCORING_BATCH = 128
 QUERY_SHARE = 0.5  # of a forward pass's time, when onnxruntime answers an attack's queries
 
 
@@ -24,7 +23,7 @@ def attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> f
         return 0.0
 
     def through(count: float, forward: float, gradient: int) -> float:
-        batches = max(1, math.ceil(count / SCORING_BATCH))
+        batches = max(1, math.ceil(count / CPU_BATCH))
         size = count / batches
         return batches * (forward * timing.forward.of(size) + gradient * timing.gradient.of(size))
 

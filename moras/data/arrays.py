@@ -1,8 +1,9 @@
 """Images and labels in an .npz file, under the names that such files commonly use."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,21 @@ import psutil
 from numpy.typing import NDArray
 
 from moras.data.decoding import Pixels, Sizing, resized
-from moras.data.folders import MOST_CLASSES, MOST_IMAGES, SPLIT_NAMES
+from moras.data.folders import MOST_CLASSES, MOST_IMAGES
 from moras.data.labelled import Labelled
 from moras.data.reading import default_sizing
+from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError, one_line
 
-Arrays = Mapping[str, NDArray[Any]]
-
-PAIRS = (("images", "labels"), ("x", "y"), ("data", "labels"), ("arr_0", "arr_1"))
+ROLES = dict.fromkeys(("images", "x", "data", "arr_0"), "images")
+ROLES |= dict.fromkeys(("labels", "y", "arr_1"), "labels")
+CLASS_KEYS = ("classes", "class_names")
 MOST_OF_MEMORY, FEWEST_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
 
 
 class ArrayFile:
     def __init__(self, path: Path, sizing: Sizing | None) -> None:
-        self.path, self.arrays = path, _load(path)
-        self.keys = _keys_by_split(self.arrays)
-        if not self.keys:
-            raise InputError(
-                f"{path} needs the arrays images and labels, or x_train, y_train and the like; "
-                f"it has {', '.join(self.arrays) or 'none'}"
-            )
+        self.path, (self.keys, self.arrays) = path, _load(path)
         self.pixels = {s: as_pixels(self.arrays.pop(x), x) for s, (x, _) in self.keys.items()}
         labels = {
             split: as_labels(self.arrays[key], key, len(self.pixels[split]))
@@ -53,7 +49,7 @@ class ArrayFile:
 
     def _classes(self, labels: list[Any]) -> tuple[list[str], list[Any]]:
         """Their names, and the label that stands for each."""
-        named = self.arrays.get("classes", self.arrays.get("class_names"))
+        named = next((self.arrays[key] for key in CLASS_KEYS if key in self.arrays), None)
         values = sorted(set(labels))
         if named is not None and not isinstance(labels[0], str):
             values = list(range(named.size))
@@ -75,35 +71,48 @@ class ArrayFile:
         return Labelled.ordered(resized(pixels, self.sizing), self.labels[split], origins)
 
 
-def _load(path: Path) -> dict[str, NDArray[Any]]:
+def _load(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, NDArray[Any]]]:
+    """Each split's names of images and labels, and those arrays with the classes'."""
+    name = ""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
         if size > MOST_OF_MEMORY * psutil.virtual_memory().total:
-            raise ValueError(f"its {size / 1e9:.0f} GB are over a third of the memory")
+            raise InputError(f"{path} holds {size / 1e9:.0f} GB, over a third of the memory")
         with np.load(path, allow_pickle=False) as file:
-            arrays = {name: file[name] for name in file.files}
+            keys, arrays = _keys_by_split(file.files, path), {}
+            for name in {*CLASS_KEYS, *chain(*keys.values())}.intersection(file.files):
+                arrays[name] = np.asarray(file[name])
+    except InputError:
+        raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(f"{name} in {path} is pickled; save it with .astype(str)") from None
         raise InputError(f"cannot read {path} as an .npz file ({one_line(error)})") from None
-    return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    return keys, arrays
 
 
-def _keys_by_split(arrays: Arrays) -> dict[str, tuple[str, str]]:
-    spelled = {name.lower(): name for name in arrays}
-    found: dict[str, tuple[str, str]] = {}
-    for split, names in SPLIT_NAMES.items():
-        forms = [form for name in names for form in (f"{{}}_{name}", f"{name}_{{}}")]
-        for form in forms + (["{}"] if split == "train" else []):
-            for images, labels in ((form.format(x), form.format(y)) for x, y in PAIRS):
-                if images in spelled and labels in spelled:
-                    found.setdefault(split, (spelled[images], spelled[labels]))
-    paired = {key for pair in found.values() for key in pair}
-    for name in arrays if found else ():
-        words = set(name.lower().split("_"))
-        is_split = any(words.intersection(names) for names in SPLIT_NAMES.values())
-        if is_split and words & {"x", "y", "images", "labels"} and name not in paired:
+def _keys_by_split(names: list[str], path: Path) -> dict[str, tuple[str, str]]:
+    found: dict[tuple[str, str], str] = {}
+    for name in sorted(names, key=lambda name: not split_named(name)):
+        split = split_named(name)
+        rest = re.sub(SPELLINGS[split], "", name.lower()).strip("_") if split else name.lower()
+        if rest in ROLES:
+            found.setdefault((split or "train", ROLES[rest]), name)
+        elif name == "arr_2":  # which of four unnamed arrays are the test's is anyone's guess
+            found.clear()
+            break
+    for (split, role), name in found.items():
+        if (split, "labels" if role == "images" else "images") not in found:
             raise InputError(f"the array {name} has no partner of images or labels")
-    return found
+    if not found:
+        raise InputError(
+            f"{path} needs the arrays images and labels, or x_train, y_train and the like; "
+            f"it has {', '.join(names) or 'none'}"
+        )
+    return {
+        s: (found[s, "images"], found[s, "labels"]) for s in SPELLINGS if (s, "images") in found
+    }
 
 
 def as_pixels(array: NDArray[Any], name: str) -> Pixels:
@@ -132,6 +141,7 @@ def as_pixels(array: NDArray[Any], name: str) -> Pixels:
 def as_labels(array: NDArray[Any], name: str, count: int) -> list[Any]:
     if array.shape not in ((count,), (count, 1)):
         raise InputError(f"{name} has the shape {array.shape}, not one label for {count:,} images")
+    array = np.array(array.tolist()) if array.dtype.kind == "O" else array  # as pandas has them
     if array.dtype.kind in "SU":
         return _texts(array)
     if array.dtype.kind not in "biuf" or not np.all(np.isfinite(array) & (array == array // 1)):

@@ -135,7 +135,10 @@ class Dataset:
     def available(self) -> Labelled:
         """The training split, less any image that is also in another."""
         if len(self.classes) == 1:
-            raise InputError(f"{self.folder} holds a single class, {self.classes[0]}")
+            raise InputError(
+                f"{self.folder} holds a single class, {self.classes[0]}; "
+                "it must hold a folder or a label for each class"
+            )
         if self.own and (count := len(self.part("train"))) < FEWEST_IMAGES:
             raise InputError(
                 f"{self.folder} holds {count} images; it takes at least {FEWEST_IMAGES}"

@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from moras.errors import InputError
 
 Pixels = NDArray[np.uint8]
 DECODING_THREADS = 8
 ORIENTATION = ExifTags.Base.Orientation
+TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 # Pillow refuses an image past 179 megapixels, and its warning at half of that tells a user nothing.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -68,6 +70,13 @@ def upright_size(path: str) -> tuple[int, int]:
         return image.size if turned else (image.height, image.width)
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the tags, and fails on many a camera's."""
+    image.load()
+    turn = TURNS.get(image.getexif().get(ORIENTATION, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
 def in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deep pixels, and show what transparent ones hide."""
     if image.mode[0] in "IF":
@@ -83,7 +92,7 @@ def in_8_bits(image: Image.Image) -> Image.Image:
 def decode(path: str, sizing: Sizing | None = None, mode: str = "RGB") -> Pixels:
     """C x H x W."""
     with opened(path) as stored:
-        image = in_8_bits(ImageOps.exif_transpose(stored)).convert(mode)
+        image = in_8_bits(_upright(stored)).convert(mode)
     pixels: Pixels = np.asarray(sizing.apply(image) if sizing else image)
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from moras import terminal
 from moras.data.cache import FileList
 from moras.data.decoding import Sizing
 from moras.data.labelled import Labelled
 from moras.data.reading import default_sizing, distinct_sizes, read_files
+from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError
 
 # Pillow cannot read HEIC. It is listed so that such photos are refused, and not silently left out.
@@ -17,11 +19,6 @@ SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
     *(".tif", ".tiff", ".webp", ".avif", ".jp2", ".heic", ".heif"),
 )
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 MOST_CLASSES, MOST_IMAGES, MOST_DEPTH = 5000, 5_000_000, 16
 
@@ -43,13 +40,12 @@ class ClassFolders:
 
     def split_folders(self) -> dict[str, Path]:
         """A folder named train is a class, not a split, if it holds images and no folders."""
-        present = {name.lower(): self.root / name for name in subfolders(self.root)}
-        return {
-            split: present[name]
-            for split, names in SPLIT_NAMES.items()
-            for name in reversed(names)
-            if name in present and subfolders(present[name])
-        }
+        found: dict[str, Path] = {}
+        for folder in (self.root / name for name in subfolders(self.root)):
+            split = split_named(folder.name)
+            if split and subfolders(folder) and found.setdefault(split, folder) != folder:
+                raise InputError(f"both {found[split]} and {folder} look like the {split} split")
+        return {split: found[split] for split in SPELLINGS if split in found}
 
     def has(self, split: str) -> bool:
         return split in self.folders
@@ -93,16 +89,30 @@ class OwnFolders(ClassFolders):
         if not inside:
             raise InputError(f"{self.root} holds no folders; put each class's images in its own")
         if not folders:
+            _refuse_splits_among(inside)
+            if loose := sum(entry.name.lower().endswith(SUFFIXES) for entry in _visible(self.root)):
+                terminal.note(f"Leaving out {loose:,} images in {self.root} that are in no class")
             return {"train": self.root}
-        for other in sorted(set(inside) - set(folders.values())):
-            if any(other.name.lower() in n for n in SPLIT_NAMES.values()) and image_files(other):
+        for other in sorted(filter(image_files, set(inside) - set(folders.values()))):
+            if split_named(other.name) not in (None, *folders):
                 raise InputError(f"{other} holds images, but no folder for each class")
-            if len(folders) == 1 and image_files(other):
+            if len(folders) == 1:
                 (split,) = folders.values()
                 raise InputError(
                     f"{split} looks like a split, but {other} like a class; rename or move one"
                 )
+            terminal.note(f"Leaving out {other}, which is not a split")
         return folders
+
+
+def _refuse_splits_among(classes: list[Path]) -> None:
+    """Or a model would learn to tell training from test images, or be tested on a mix of both."""
+    for siblings in (classes, [classes[0] / name for name in subfolders(classes[0])]):
+        if len({split_named(folder.name) for folder in siblings} - {None}) > 1:
+            raise InputError(
+                f"{siblings[0].parent} holds splits without classes in them; "
+                "lay the images out as train/<class>/ and test/<class>/"
+            )
 
 
 def class_name(folder_name: str) -> str:

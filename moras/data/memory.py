@@ -22,11 +22,13 @@ from moras.storage.folder import RUNS
 def stored_as_npz(data: Any) -> Path:
     splits = dict(data) if isinstance(data, Mapping) else {"train": data}
     names = splits.pop("classes", None)
+    if isinstance(names, Mapping):
+        raise InputError("classes is a list of names, in the order of the labels 0, 1, 2 and so on")
     if not splits or splits.keys() - {"train", "val", "test"}:
         raise InputError(f"a data set's keys are train, val, test and classes, not {list(data)}")
     arrays, digest = {}, hashlib.blake2b(digest_size=5)
     for split, part in splits.items():
-        own = getattr(part, "classes", None)
+        own = _classes_of(part)
         if names is not None and own is not None and list(own) != list(names):
             raise InputError(f"the {split} Dataset has other classes than the rest")
         names = own if names is None else names
@@ -44,6 +46,11 @@ def stored_as_npz(data: Any) -> Path:
         np.savez(content, **arrays)  # type: ignore[arg-type]
         write_bytes(path, content.getvalue())
     return path
+
+
+def _classes_of(part: Any) -> Any:
+    is_subset = isinstance(part, torch.utils.data.Subset)
+    return _classes_of(part.dataset) if is_subset else getattr(part, "classes", None)
 
 
 def _numpy(value: Any) -> NDArray[Any]:

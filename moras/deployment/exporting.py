@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moras.deployment.converting import on_onnxruntime, quietly, to_onnx, to_program
-from moras.errors import RunError, one_line
+from moras.errors import InputError, RunError, one_line
 from moras.results import Exported
 from moras.storage.files import write_bytes
 from moras.storage.folder import check_writable
@@ -23,6 +23,8 @@ def export_model(folder: Path, out: Path | None, checkpoint: str) -> Exported:
     model, card = stored.module().requires_grad_(False), stored.card
     about = {"classes": json.dumps(card.classes), "preprocessing": card.preprocessing}
     check_writable(out)
+    if out.suffix in (".onnx", ".pt2"):
+        raise InputError(f"--out is the folder for both files, not a file such as {out}")
     try:
         program, saved = to_program(model, card.image_shape), io.BytesIO()
         with quietly():

@@ -24,14 +24,20 @@ def _share(right: NDArray[np.bool_]) -> float | None:
 
 
 def accuracy_figures(
-    asked: Outcomes, added: Outcomes, labels: NDArray[np.int64], classes: Sequence[str]
+    asked: Outcomes,
+    added: Outcomes,
+    checked: Outcomes,
+    labels: NDArray[np.int64],
+    classes: Sequence[str],
 ) -> dict[str, Any]:
-    """`added` are the attacks that signs of masked gradients called for."""
+    """`added` is what masked gradients called for, and `checked` the checks within epsilon."""
     rights = {name: np.array(each) for name, each in (asked | added).items()}
     unbroken = rights["clean"].copy()
     for right in rights.values():
         unbroken[: len(right)] &= right
-    worst = unbroken[: min(map(len, rights.values()))]
+    worst = unbroken[: min(map(len, rights.values()))].copy()
+    for each in checked.values():
+        unbroken[: len(each)] &= each
     bounded = rights | {"worst_case": worst, "unbroken": unbroken}
     return {
         "images": len(unbroken),
@@ -73,7 +79,7 @@ def accuracy_rows(result: dict[str, Any]) -> list[Accuracy]:
     shares = result["accuracy"] | result.get("added_accuracy", {})
     rows = [(name, share, counts[name]) for name, share in shares.items()]
     rows.append(("worst case", result["worst_case"], result["worst_case_images"]))
-    # The images that the costliest attack saw may be easier than the rest.
+    # The images that the costliest attack saw may be easier than the rest, or fall to a check.
     if result.get("unbroken", 1) < result["worst_case"]:
-        rows.append(("worst case, all images", result["unbroken"], result["images"]))
+        rows.append(("unbroken by anything", result["unbroken"], result["images"]))
     return [Accuracy(name, share, interval(round(share * n), n), n) for name, share, n in rows]

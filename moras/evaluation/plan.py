@@ -8,7 +8,7 @@ from typing import Any
 
 from fpbetter.autoattack import autoattack_version
 from fpbetter.plugins import is_plugin
-from fpbetter.scoring import check_attacks
+from fpbetter.scoring import UNBOUNDED, check_attacks
 from moras.config import Values, checked
 from moras.data import Labelled
 from moras.errors import InputError, as_input_error
@@ -169,6 +169,7 @@ class Evaluation:
     def publish(self, store: Evaluations) -> dict[str, Any]:
         settings, subject = self.settings, self.subject
         asked, added = store.outcomes(self.asked), store.outcomes(self.added(store))
+        within = [chunk for chunk in self.checks if chunk.scale <= 1 and chunk.attack != UNBOUNDED]
         result = {
             "format": FORMAT,
             "model": subject.name,
@@ -176,7 +177,9 @@ class Evaluation:
             "checkpoint": settings.checkpoint if subject.stored else None,
             "split": settings.split,
             "restarts": settings.restarts,
-            **accuracy_figures(asked, added, self.images.labels, subject.classes),
+            **accuracy_figures(
+                asked, added, store.outcomes(within), self.images.labels, subject.classes
+            ),
             **self._checked(store),
             "autoattack_version": (
                 autoattack_version(len(subject.classes)) if "autoattack" in asked else None
@@ -185,6 +188,8 @@ class Evaluation:
             "seed": settings.seed,
             "weights": subject.fingerprint,
             "dataset": settings.dataset,
+            "image_size": settings.image_size,
+            "transfer_from": settings.transfer_from and str(settings.transfer_from),
             "data": self.images.fingerprint(),
             "hardware": self.context.site.describe(),
             "libraries": library_versions(),

@@ -88,16 +88,14 @@ def unseen_images(model: StoredModel, dataset: Dataset) -> Labelled:
     """Whatever has been added to the data since, the model is never scored on what it has seen."""
     recorded = read_split(model.folder)
     seen = {*recorded.get("train", ()), *recorded.get("val", ())}
-    if not dataset.makes_test:
-        images = dataset.test
-    elif not recorded:
+    if dataset.makes_test and not recorded:
         raise InputError(f"without {model.folder / 'split.json'}, give data with a test split")
-    elif seen.isdisjoint((images := dataset.part("train")).hex_hashes()):
-        return images  # a folder of new images
-    elif len(images := images.named(recorded.get("test", ()))) < len(recorded.get("test", ())):
-        terminal.note(
-            f"Only {len(images):,} of the model's test images are still in {dataset.folder}"
-        )
+    images = dataset.part("train") if dataset.makes_test else dataset.test
+    if dataset.makes_test and len(own := images.named(recorded.get("test", ()))):
+        if not seen.isdisjoint(images.hex_hashes()):  # its own data, and not a folder of new images
+            images = own
+        if len(images) < len(recorded["test"]):
+            terminal.note(f"Only {len(own):,} of the model's test images are in {dataset.folder}")
     if seen.intersection(names := images.hex_hashes()):
         images = images.named([name for name in names if name not in seen])
         terminal.note(f"Leaving out {len(names) - len(images):,} images that the model has seen")

@@ -19,7 +19,7 @@ def reporting(folder: Path) -> Iterator[None]:
     """Leaves a report, also of work that was stopped or that failed."""
     try:
         yield
-    except (RunError, Stopped):
+    except (RunError, Stopped, KeyboardInterrupt):
         with suppress(InputError, RunError):  # the first cause is the one to tell
             write_report(folder)
         raise

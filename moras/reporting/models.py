@@ -32,6 +32,8 @@ def of_model(folder: Path, member: Member, reasons: Sequence[str] = ()) -> Conte
         last = member.history[-1]["unfit"] if member.history else None
         state = f" The last is unfit: {last}." if last else ""
         return Content(Opening("No model yet", [f"{len(member.history)} epochs are done.{state}"]))
+    if card and result and result["dataset"] != card.settings["dataset"]:
+        texts.append(f"The figures here are from {result['dataset']}.")
     if not result:
         return Content(Opening(member.name, [*texts, "It has not been scored on test images yet."]))
     return Content(_opening(member.name, texts, result), _evaluation(folder, member.folder, result))

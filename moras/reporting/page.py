@@ -55,7 +55,7 @@ def _rendered(folder: Path, record: dict[str, Any]) -> str:
         name=folder.resolve().name,
         unfinished=record.get("finished", True) is None,
         content=_content(folder, record),
-        command=shlex.join(["moras", *_reproduction(folder, record)]),
+        command="\n".join(shlex.join(["moras", *words]) for words in _commands(folder, record)),
         settings=json.dumps(record.get("settings", {}), indent=2, ensure_ascii=False),
         environments=[
             f"{each['hardware']}; " + ", ".join(f"{n} {v}" for n, v in each["libraries"].items())
@@ -88,18 +88,23 @@ def _content(folder: Path, record: dict[str, Any]) -> Content:
     return content
 
 
-def _reproduction(folder: Path, record: dict[str, Any]) -> list[str]:
-    if "kind" in record:
-        command = "run" if "retrain" in record["settings"] else COMMANDS[record["kind"]]
-        return [command, "--config", "settings.json", "--out", f"../{folder.resolve().name}-again"]
-    flags = {
-        name: record.get(name)
-        for name in ("dataset", "epsilon", "seed", "restarts", "checkpoint", "split")
-    }
-    flags["attacks"] = ",".join(name for name in record["accuracy"] if name != "clean")
-    flags |= {
-        "test-images": record["images"],
-        "autoattack-images": record["attack_images"].get("autoattack"),
-    }
-    words = (word for name, v in flags.items() if v is not None for word in (f"--{name}", str(v)))
-    return ["evaluate", "MODEL" if record["checkpoint"] else record["model"], *words]
+def _commands(folder: Path, record: dict[str, Any]) -> list[list[str]]:
+    if "kind" not in record:
+        return [_evaluation_words("MODEL" if record["checkpoint"] else record["model"], record)]
+    again = f"../{folder.resolve().name}-again"
+    command = "run" if "retrain" in record["settings"] else COMMANDS[record["kind"]]
+    commands = [[command, "--config", "settings.json", "--out", again]]
+    if (folder / "evaluation.json").exists():  # which may have had settings of its own
+        commands.append(_evaluation_words(again, read_versioned(folder / "evaluation.json")))
+    return commands
+
+
+def _evaluation_words(model: str, result: dict[str, Any]) -> list[str]:
+    names = ("dataset", "image_size", "epsilon", "seed", "restarts", "checkpoint", "split")
+    flags = {name: result.get(name) for name in (*names, "transfer_from")}
+    flags["attacks"] = ",".join(name for name in result["accuracy"] if name != "clean")
+    flags["test_images"] = result["images"]
+    flags["autoattack_images"] = result["attack_images"].get("autoattack")
+    pairs = ((f"--{n.replace('_', '-')}", str(v)) for n, v in flags.items() if v is not None)
+    words = ["evaluate", model, *(word for pair in pairs for word in pair)]
+    return words if result.get("checks") else [*words, "--no-checks"]

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 
 from fpbetter import Recipe, SkippableBlock
+from fpbetter.launching import check_kernels
 from fpbetter.methods import named_method
 from fpbetter.scoring import check_attacks
-from fpbetter.training import check_kernels
 from moras.config import Request, Section, Values, checked, default_preset, preset_values
-from moras.data import Dataset, Split
+from moras.data import Dataset, Labelled, Split
 from moras.data.decoding import Sizing
 from moras.errors import InputError, as_input_error, one_line
 from moras.jobs import Job
@@ -100,6 +101,8 @@ def resolve(
     split = context.dataset.split(settings.train_images, settings.val_images)
     if named_method(settings.method).holds_out and len(split.train) < 3:
         raise InputError(f"{settings.method} holds a batch out, so it needs more training images")
+    if context.dataset.own:
+        _check_contrast(split.train, settings.epsilon)
     settings = settings.model_copy(update={"train_images": len(split.train)})
     return Resolved(settings, presets, base, context.dataset)
 
@@ -134,9 +137,22 @@ def _check_names(settings: S, architecture: Architecture | None) -> None:
         )
 
 
+def _check_contrast(images: Labelled, epsilon: float) -> None:
+    """As with integers of 0 and 1, or 12-bit scans in 16-bit files."""
+    span = int(np.ptp(np.asarray(images[:64].pixels)))
+    if span <= 2 * 255 * epsilon and span < 32:
+        raise InputError(
+            f"the pixels span only {span} of 255 levels, which this epsilon would erase; "
+            "rescale the images, or lower --epsilon"
+        )
+
+
 def _check_kernels(settings: S, device: str) -> None:
     if settings.kernels == "compiled" and isinstance(settings, SearchSettings):
-        raise InputError("compiling takes minutes for each network, so a search cannot use it")
+        raise InputError(
+            "compiling takes minutes for each network, so a search cannot use it; "
+            "on run, give --retrain.kernels compiled"
+        )
     chosen = settings.model_dump(include={"method", "kernels", "logit_penalty"})
     with as_input_error():
         check_kernels(Recipe(**chosen), device)
@@ -164,8 +180,12 @@ def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
 def describe_training(resolved: Resolved[S], context: Context) -> str:
     settings, copies = resolved.settings, resolved.split.kept_out
     return (
-        f"Preset {', '.join(resolved.presets)} on {context.site.device}; {context.dataset.name}, "
-        f"{len(context.dataset.classes)} classes, {settings.train_images:,} training and "
-        f"{settings.val_images:,} validation images; "
-        f"{settings.epochs} epoch(s) of {settings.method}"
-    ) + (f". {copies:,} copies of validation or test images are kept out" if copies else "")
+        (
+            f"Preset {', '.join(resolved.presets)} on {context.site.device}; {context.dataset.name}, "
+            f"{len(context.dataset.classes)} classes, {settings.train_images:,} training and "
+            f"{settings.val_images:,} validation images; "
+            f"{settings.epochs} epoch(s) of {settings.method}"
+        )
+        + ", compiled first, which takes minutes" * (settings.kernels == "compiled")
+        + (f". {copies:,} copies of validation or test images are kept out" if copies else "")
+    )

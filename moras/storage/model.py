@@ -88,7 +88,8 @@ class StoredModel:
     @classmethod
     def open(cls, folder: Path, checkpoint: str = "best") -> "StoredModel":
         if not folder.is_dir():
-            raise InputError(f"the model folder {folder} does not exist")
+            fault = "is a file, not a folder of results" if folder.exists() else "does not exist"
+            raise InputError(f"the model {folder} {fault}")
         if not ((folder := model_folder(folder)) / "model.json").exists():
             raise InputError(f"{folder} holds no finished model: it has no model.json")
         if checkpoint not in WEIGHT_FILES:

@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from moras.workers.pool import POLL_SECONDS, Arrays, Failure, Pool, Task, Worker, perform
-from moras.workers.server import CONTEXT, hiding_the_script
+from moras.workers.server import CONTEXT, starting
 
 SharedArrays = dict[str, tuple[Any, str, tuple[int, ...]]]
 
@@ -71,7 +71,7 @@ class ProcessPool(Pool):
                 ours, theirs = CONTEXT.Pipe()
                 arguments = (theirs, self.shared, self.devices[slot], self.threads)
                 process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-                with theirs, hiding_the_script():
+                with theirs, starting():
                     process.start()
                 self.workers[slot] = (process, ours)
             self.workers[slot][1].send_bytes(cloudpickle.dumps(task))

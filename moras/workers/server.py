@@ -9,12 +9,12 @@ from multiprocessing import forkserver
 from types import ModuleType
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["moras.workers.preload"])
 
 
 @contextmanager
-def hiding_the_script() -> Iterator[None]:
-    """A new process would run the user's script again, unless that guards against it."""
+def starting() -> Iterator[None]:
+    """Around a start. A new process would run the user's script again, unless that guards against it."""
+    CONTEXT.set_forkserver_preload(["moras.workers.preload"])
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -24,5 +24,5 @@ def hiding_the_script() -> Iterator[None]:
 
 def start_early() -> None:
     """So that it imports torch while this process does."""
-    with hiding_the_script():
+    with starting():
         forkserver.ensure_running()

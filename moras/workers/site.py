@@ -12,6 +12,7 @@ import joblib
 import psutil
 import torch
 
+from fpbetter.precision import cpu_has_bf16
 from moras.errors import InputError
 from moras.settings import Shared
 from moras.workers.pool import Arrays, Pool
@@ -73,7 +74,8 @@ class Site:
 
     def describe(self) -> str:
         gpus = "".join(f", {torch.cuda.get_device_name(gpu)}" for gpu in self.gpus)
-        return f"{platform.system()} {platform.machine()}, {self.cores} cores{gpus}"
+        cores = f"{self.cores} cores" + " with bf16" * cpu_has_bf16()
+        return f"{platform.system()} {platform.machine()}, {cores}{gpus}"
 
     def team(self, tasks: int, bytes_each: float) -> Team:
         """For up to `tasks` tasks at a time."""

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.agreement import CHECKS, TOLERANCES
 from fpbetter import Recipe, Trainer
 from search_spaces import Blueprint, build, find_architecture
 
@@ -66,3 +67,16 @@ def test_compiled_blocks_train_like_eager_ones(digits, monkeypatch):
 def test_kernels_that_cannot_work_are_refused(digits, changes, cause):
     with pytest.raises(ValueError, match=cause):
         Trainer(network(), digits, replace(RECIPE, **changes))
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_the_gpu_check_sees_a_wrong_gradient_in_the_attacks_pass(monkeypatch, factor):
+    def imitation(module, _samples, **_options):
+        if factor == 1 or next(module.parameters()).requires_grad:
+            return module
+        return lambda *inputs: 2 * (out := module(*inputs)).detach() - out
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", imitation)
+    assert (CHECKS["graphs against eager"]("cpu") < TOLERANCES["graphs against eager"]) == (
+        factor == 1
+    )

@@ -9,7 +9,7 @@ from fpbetter import Epoch, Images, Recipe, SkippableBlock, Trainer, UnfitError,
 from fpbetter.fitness import class_fair_accuracy, has_collapsed
 from fpbetter.images import augment, training_batches
 from fpbetter.methods import METHODS
-from fpbetter.runtime import trains_in_bf16
+from fpbetter.precision import trains_in_bf16
 from fpbetter.sampler import Sampler
 from fpbetter.training import best_epoch
 
@@ -230,5 +230,6 @@ def test_balanced_batches_draw_a_small_class_as_often_as_a_large_one():
 
 def test_torchs_own_grouped_convolutions_never_train_in_bf16_on_a_cpu(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    assert trains_in_bf16(nn.Conv2d(4, 4, 3))
-    assert not trains_in_bf16(nn.Conv2d(4, 4, 3, groups=4))
+    assert trains_in_bf16(nn.Conv2d(4, 4, 3), RECIPE)
+    assert not trains_in_bf16(nn.Conv2d(4, 4, 3, groups=4), RECIPE)
+    assert not trains_in_bf16(nn.Conv2d(4, 4, 3), replace(RECIPE, kernels="compiled"))

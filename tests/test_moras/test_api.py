@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, coloured_images, read, search_results
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import moras
+from moras.data import Dataset
+from moras.data.memory import stored_as_npz
 
 TINY = {"device": "cpu", "channels": 4, "cells": 2}
 PIXELS, LABELS = coloured_images(90, 0, size=8)
@@ -69,6 +71,13 @@ def test_from_arrays_to_a_loaded_model():
     result = moras.evaluate(model, {"test": (pixels, labels)}, attacks=["pgd-3"], epsilon="4/255")
     assert (result.images, [row.images for row in result.per_class]) == (12, [4, 4, 4])
     assert result.checks.curve[0] == result.accuracy["clean"]
+
+
+def test_class_names_survive_a_subset_and_pandas():
+    dataset = TensorDataset(torch.from_numpy(PIXELS), torch.from_numpy(LABELS))
+    dataset.classes = names = ["x", "y", "z"]
+    for data in (Subset(dataset, range(30)), (PIXELS, np.array(names, object)[LABELS])):
+        assert Dataset(str(stored_as_npz(data)), None).classes == names
 
 
 def test_a_tuning_returns_a_config_for_retraining():

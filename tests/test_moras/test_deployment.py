@@ -85,4 +85,7 @@ def test_mistakes_are_named(refused, finished_model, finished_search):
     assert "broken.png" in refused("predict", finished_model, "broken.png")
     assert "absent.png does not exist" in refused("predict", finished_model, "absent.png")
     assert "holds no images" in refused("predict", finished_model, "empty")
+    assert "is a file" in refused("predict", "broken.png", "broken.png")
+    assert "folder for both" in refused("export", finished_model, "--out", "a.onnx")
+    assert "\x1b" not in refused("predict", finished_model, "\x1b[31m.png")
     assert "no finished model" in refused("export", finished_search)

@@ -74,7 +74,7 @@ def test_intervals_are_wilsons(right, count):
 
 def test_the_headline_is_not_flattered_by_an_easy_subset():
     asked = {"clean": [True] * 4, "pgd": [True, True, False, False], "autoattack": [True] * 2}
-    result = accuracy_figures(asked, {}, torch.tensor([0, 1, 0, 1]).numpy(), "ab")
+    result = accuracy_figures(asked, {}, {}, torch.tensor([0, 1, 0, 1]).numpy(), "ab")
     assert (result["worst_case"], headline(result).share, headline(result).images) == (1, 0.5, 4)
 
 
@@ -189,3 +189,10 @@ def test_onnxruntime_answers_queries_as_the_model_does_and_leaves_it_the_gradien
     assert queried.answer != trained.forward
     assert all(torch.equal(ours[name], plain[name]) for name in plain)
     assert ours["square-100"].sum() < ours["clean"].sum()
+
+
+def test_what_a_check_broke_counts_in_the_headline(moras, finished_model):
+    words = ["--attacks", "square-1", "--test-images", 48, "--epsilon", 0.15, "--out", "e"]
+    moras("evaluate", finished_model, *words)
+    result = read("e/evaluation.json")
+    assert headline(result).share <= result["checks"]["accuracy"]["pgd-20"] < result["worst_case"]

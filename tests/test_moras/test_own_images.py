@@ -1,3 +1,4 @@
+import csv
 import os
 import shutil
 import unicodedata
@@ -6,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import QUICK, coloured_images, read, write_class_folders
-from PIL import Image
+from PIL import Image, ImageOps
 
 from moras.data import Dataset
 from moras.data.decoding import Sizing, decode
@@ -73,6 +74,19 @@ def test_every_kind_of_file_gives_the_pixels_that_it_shows(name, make, expected)
     assert np.array_equal(decode(name, Sizing(8, 8)).transpose(1, 2, 0), expected)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_even_beside_a_sloppy_tag(orientation):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = orientation, "72"
+    Image.fromarray(RGB[:5]).save("clean.jpg", exif=exif)
+    # The maker's text becomes the resolution, which should be a fraction.
+    Path("a.jpg").write_bytes(
+        Path("clean.jpg").read_bytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02")
+    )
+    expected = np.asarray(ImageOps.exif_transpose(Image.open("clean.jpg")))
+    assert np.array_equal(decode("a.jpg").transpose(1, 2, 0), expected)
+
+
 def test_a_cmyk_jpeg_keeps_its_colours():
     Image.new("RGB", (8, 8), (200, 40, 90)).convert("CMYK").save("a.jpg")
     assert np.allclose(decode("a.jpg")[:, 4, 4], (200, 40, 90), atol=3)
@@ -132,6 +146,7 @@ def test_given_splits_are_kept_and_labels_follow_names():
     shutil.rmtree("own/test/class00")
     shutil.copy("own/valid/class00/0.png", "own/Train/class00/copy.png")
     shutil.copy("own/test/class01/1.png", "own/Train/class01/copy.png")
+    Path("own/test").rename("own/seg_test_set")
     dataset = opened()
     split = dataset.split(None, dataset.most_val_images)
     assert (len(split.train), len(split.val), len(dataset.test), split.kept_out) == (60, 15, 10, 2)
@@ -154,7 +169,12 @@ def test_a_thousand_classes_all_keep_training_images():
 @pytest.mark.parametrize(
     "arrays",
     [
-        {"images": PIXELS, "labels": LABELS, "classes": ["class00", "class01", "class02"]},
+        {
+            "images": PIXELS,
+            "labels": LABELS,
+            "classes": ["class00", "class01", "class02"],
+            "paths": LABELS.astype(object),
+        },
         {"X": PIXELS.transpose(0, 3, 1, 2) / 255, "y": [f"class0{n}" for n in LABELS]},
         {
             "x_train": PIXELS.astype(np.int64),
@@ -175,6 +195,11 @@ def test_an_npz_file_gives_what_the_folders_do(own, arrays):
 def leave_one_class(own):
     for name in ("class01", "class02"):
         shutil.rmtree(own / name)
+
+
+def rename(own, **names):
+    for old, new in names.items():
+        (own / old).rename(own / new)
 
 
 def with_splits(own, *extra):
@@ -200,6 +225,9 @@ def with_splits(own, *extra):
         (lambda own: [shutil.rmtree(each) for each in list(own.iterdir())], "holds no folders"),
         (lambda own: with_splits(own, "test/other/a.png"), "other is a class that"),
         (lambda own: with_splits(own, "test/a.png"), "no folder for each class"),
+        (lambda own: with_splits(own, "training_set/a/a.png"), "both"),
+        (lambda own: rename(own, class00="train", class01="test"), "splits without classes"),
+        (lambda own: [(own / "class00" / n).mkdir() for n in ("train", "test")], "splits without"),
         (lambda own: with_splits(own, "bus/a.png"), "looks like a split"),
         (lambda own: [p.unlink() for p in own.glob("*/*.png") if int(p.stem) > 5], "at least 10"),
     ],
@@ -228,7 +256,9 @@ def test_a_folder_past_a_limit_is_refused_unread(own, refused, monkeypatch, limi
         ({"images": PIXELS, "labels": LABELS[1:]}, "not one label"),
         ({"images": PIXELS, "labels": LABELS / 2}, "integers or class names"),
         ({"images": PIXELS, "labels": LABELS * 0}, "single class"),
-        ({"images": PIXELS, "labels": LABELS.astype(object)}, "allow_pickle"),
+        ({"images": PIXELS, "labels": LABELS.astype(object)}, "own.npz is pickled"),
+        ({"images": PIXELS // 200, "labels": LABELS}, "span only 1 of 255"),
+        ({f"arr_{n}": (PIXELS, LABELS)[n % 2] for n in range(4)}, "x_train, y_train"),
         ({"images": PIXELS, "labels": LABELS, "classes": list("abcd")}, "d has no training images"),
         ({"images": PIXELS, "labels": LABELS, "x_test": PIXELS}, "x_test has no partner"),
         ({"x_train": PIXELS, "y_train": LABELS, "x_test": PIXELS, "y_test": LABELS + 1}, "label 3"),
@@ -269,6 +299,8 @@ def test_an_evaluation_keeps_the_split_whatever_happens_to_the_folder(own, moras
     assert (again["data"], again["accuracy"]) == (first["data"], first["accuracy"])
 
     shutil.rmtree("new/class00")
+    rows = csv.DictReader(Path("m/split.csv").read_text().splitlines())
+    shutil.copy(Path("moved", next(rows)["file"]), "new/class01/seen.png")
     moras(*scoring, "new")
     result = read("m/evaluation.json")
     assert [row["images"] for row in result["per_class"]] == [0, 10, 10]

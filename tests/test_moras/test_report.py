@@ -96,3 +96,16 @@ def test_folders_of_the_first_format_get_a_report(moras, name, text):
 def test_a_stopped_search_leaves_a_report(moras):
     moras("search", *TINY, "--time-limit", 0.01, "--out", "s")
     assert "unfinished" in page_text("s")
+
+
+def test_a_finished_run_keeps_its_figures_and_models_through_later_work(moras, own_run):
+    run = Path(shutil.copytree(own_run[0], "r"))
+    moras("report", run)
+    page, lineup = page_text(run), read(run / "models.json")
+    moras("evaluate", run, "--epsilon", 0.5, "--attacks", "fgsm", "--no-checks")
+    moras("report", run)
+    assert page_text(run) == page
+    more = ["--baselines", "RACL", "--time-limit", 0.01]
+    moras("run", "--config", run / "settings.json", "--out", run, *more)
+    *old, new = read(run / "models.json")
+    assert (old, new["name"]) == (lineup, "RACL")

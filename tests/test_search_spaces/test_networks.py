@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional as F
 
 from benchmarks import textbook
@@ -113,6 +116,12 @@ def test_folding_changes_no_logit(name):
     before, weights = model.eval()(x), len(model.state_dict())
     torch.testing.assert_close(folded(model)(x), before, atol=1e-4, rtol=1e-4)
     assert len(model.state_dict()) < weights
+
+
+def test_layers_that_cannot_be_folded_stay():
+    conv, norm = partial(nn.Conv2d, 3, 3, 1), partial(nn.BatchNorm2d, 3)
+    layers = [conv(), norm(track_running_stats=False), nn.utils.spectral_norm(conv()), norm()]
+    assert list(folded(nn.Sequential(*layers))) == layers
 
 
 def test_a_network_works_under_torchs_function_transforms():
