@@ -16,7 +16,7 @@ from search_spaces.folding import folded
 TOLERANCES = {
     "gradients against the CPU's": 1e-6,
     "scores against the CPU's": 0.02,
-    "bf16 against fp32": 0.5,
+    "bf16 against fp32": 0.25,
     "graphs against eager": 0.05,
     "compiled against eager": 0.05,
 }

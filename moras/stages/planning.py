@@ -179,13 +179,12 @@ def check_network(job: Job, image_shape: tuple[int, ...]) -> None:
 
 def describe_training(resolved: Resolved[S], context: Context) -> str:
     settings, copies = resolved.settings, resolved.split.kept_out
-    return (
-        (
-            f"Preset {', '.join(resolved.presets)} on {context.site.device}; {context.dataset.name}, "
-            f"{len(context.dataset.classes)} classes, {settings.train_images:,} training and "
-            f"{settings.val_images:,} validation images; "
-            f"{settings.epochs} epoch(s) of {settings.method}"
-        )
-        + ", compiled first, which takes minutes" * (settings.kernels == "compiled")
-        + (f". {copies:,} copies of validation or test images are kept out" if copies else "")
+    line = (
+        f"Preset {', '.join(resolved.presets)} on {context.site.device}; {context.dataset.name}, "
+        f"{len(context.dataset.classes)} classes, {settings.train_images:,} training and "
+        f"{settings.val_images:,} validation images; "
+        f"{settings.epochs} epoch(s) of {settings.method}"
     )
+    if settings.kernels == "compiled":
+        line += ", after some minutes of compiling"
+    return line + (f". {copies:,} copies of validation or test images are kept out" * bool(copies))

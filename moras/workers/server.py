@@ -13,7 +13,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 
 @contextmanager
 def starting() -> Iterator[None]:
-    """Around a start. A new process would run the user's script again, unless that guards against it."""
+    """Hides the user's script, which a new process would otherwise run again."""
     CONTEXT.set_forkserver_preload(["moras.workers.preload"])
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
