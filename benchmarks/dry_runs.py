@@ -13,8 +13,8 @@ CLI = [sys.executable, Path(__file__).parents[1] / "cli.py"]
 SEARCH = "search --budget 24 --train-images 1500 --val-images 300"
 COMMANDS = {
     "digits": "search --dataset digits",
-    "retraining": "retrain --arch RACL --epochs 2 --train-images 6000 --test-images 500 "
-    "--autoattack-images 16",
+    "retraining": "retrain --arch RACL --epochs 1 --train-images 8000 --val-images 300 "
+    "--test-images 300 --attacks pgd-20",
     "two workers": f"{SEARCH} --workers 2",
     "one worker": f"{SEARCH} --workers 1",
 }

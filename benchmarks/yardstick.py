@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -47,11 +48,12 @@ def peak_memory(*, with_self: bool = False) -> Iterator[list[int]]:
 
     def watch() -> None:
         while True:
+            start = time.perf_counter()
             with suppress(psutil.Error):
                 family = [*set(me.children(recursive=True)) - older, *[me] * with_self]
                 usages = [member.memory_full_info() for member in family]
                 peak[0] = max(peak[0], sum(getattr(usage, "pss", usage.rss) for usage in usages))
-            if ended.wait(0.5):
+            if ended.wait(max(0.2, 30 * (time.perf_counter() - start))):  # reading takes a core
                 return
 
     watcher = threading.Thread(target=watch)
