@@ -18,6 +18,7 @@ from yardstick import peak_memory, run_moras
 import moras
 
 IMAGES, CANDIDATES, CELLS = 300, 1000, 2
+ALIKE_CELLS = "3,0,2,1," * 8  # so that ten times the cells are ten times the layers
 NETWORK = {"channels": 8, "cells": CELLS, "epochs": 3, "batch_size": 32, "device": "cpu"}
 ATTACKS = {"attacks": "pgd-20"}
 INPUTS = {"report": f"{CANDIDATES:,} candidates", "export": f"{CELLS} cells"}
@@ -43,7 +44,7 @@ def prepare(folder: Path, scale: int) -> dict[str, tuple[list[Path], dict]]:
     quick = NETWORK | {"attacks": "fgsm"}
     model = moras.retrain("DARTS", few, out=folder / "model", checks=False, **quick).folder
     deep = quick | {"cells": CELLS * scale, "checks": False, "epochs": 1, "val_images": 0}
-    moras.retrain("DARTS", few, out=folder / "deep", **deep)
+    moras.retrain(ALIKE_CELLS, few, out=folder / "deep", **deep)
     moras.search(few, out=folder / "search", budget=1, **quick)
     lengthen_journal(folder / "search", CANDIDATES * scale)
     (folder / "run.toml").write_text(RUN_CONFIG)

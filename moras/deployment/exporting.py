@@ -1,5 +1,6 @@
 """A model as ONNX and torch.export files, which are kept only if they agree with the original."""
 
+import copy
 import io
 import json
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from moras.results import Exported
 from moras.storage.files import write_bytes
 from moras.storage.folder import check_writable
 from moras.storage.model import StoredModel
+from search_spaces.folding import folded
 
 CHECKED_BATCHES, TOLERANCE = (1, 7), 1e-3  # of the largest logit, or of 1
 
@@ -26,7 +28,7 @@ def export_model(folder: Path, out: Path | None, checkpoint: str) -> Exported:
     if out.suffix in (".onnx", ".pt2"):
         raise InputError(f"--out is the folder for both files, not a file such as {out}")
     try:
-        program, saved = to_program(model, card.image_shape), io.BytesIO()
+        program, saved = to_program(folded(copy.deepcopy(model)), card.image_shape), io.BytesIO()
         with quietly():
             torch.export.save(program, saved, extra_files=about)
             reloaded = torch.export.load(io.BytesIO(saved.getvalue())).module()
@@ -35,7 +37,7 @@ def export_model(folder: Path, out: Path | None, checkpoint: str) -> Exported:
         copies = [("torch.export", reloaded), ("ONNX", on_onnxruntime(onnx))]
     except Exception as error:  # a user's space may hold anything
         raise RunError(f"cannot export the model in {stored.folder}: {one_line(error)}") from None
-    difference = max(_difference(model, card.image_shape, kind, copy) for kind, copy in copies)
+    difference = max(_difference(model, card.image_shape, kind, run) for kind, run in copies)
     stem = "model" if checkpoint == "best" else checkpoint
     files = Exported(out / f"{stem}.onnx", out / f"{stem}.pt2", difference)
     write_bytes(files.onnx, onnx)
@@ -45,13 +47,13 @@ def export_model(folder: Path, out: Path | None, checkpoint: str) -> Exported:
 
 @torch.no_grad()
 def _difference(
-    model: nn.Module, image_shape: tuple[int, ...], kind: str, copy: Callable[[Tensor], Tensor]
+    model: nn.Module, image_shape: tuple[int, ...], kind: str, run: Callable[[Tensor], Tensor]
 ) -> float:
     generator, largest = torch.Generator().manual_seed(0), 0.0
     for count in CHECKED_BATCHES:
         x = torch.rand(count, *image_shape, generator=generator)
         expected = model(x)
-        difference = float((copy(x) - expected).abs().max())
+        difference = float((run(x) - expected).abs().max())
         if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
             raise RunError(
                 f"the {kind} file's logits are off by {difference:.2g}; none was written"
