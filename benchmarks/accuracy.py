@@ -1,6 +1,6 @@
 """Checks that speed costs no accuracy: moras and the yardstick on the same genomes and images.
 
-Each seed draws its own genome. moras trains as its cpu preset does, but shifts images too.
+Each seed draws its own genome. moras trains as its cpu preset does, which shifts no images.
 The yardstick never changes, so its slow results are kept in --out.
 """
 
@@ -39,7 +39,7 @@ def yardstick_images(data: Path, train: int, val: int) -> tuple[Labelled, Labell
 
 def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict:
     """A search's own task, with the cpu preset at the yardstick's sizes."""
-    sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128, "crop": True}
+    sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128, "crop": args.crop}
     values = preset_values(["cpu"], SearchSettings, "search") | sizes
     settings = SearchSettings(**values | {"epochs": args.epochs, "seed": seed})
     train, val = yardstick_images(args.data, args.train, args.val)
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds train/<class>/*.png")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--crop", action="store_true", help="shift them, as the yardstick does")
     parser.add_argument("--only", choices=["product", "textbook"], help="to run one on each core")
     for name, default in {"seeds": 3, "epochs": 3, "train": 10_000, "val": 2_000}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
