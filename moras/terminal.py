@@ -58,6 +58,12 @@ def command(*words: object) -> str:
     return shlex.join([*program, *map(str, words)])
 
 
+def flags(values: Mapping[str, object]) -> list[str]:
+    """Settings as a command's words, less those that are None."""
+    pairs = ((f"--{n.replace('_', '-')}", str(v)) for n, v in values.items() if v is not None)
+    return [word for pair in pairs for word in pair]
+
+
 def suggest(*words: object) -> None:
     say(f"Next: {command(*words)}")
 

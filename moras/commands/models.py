@@ -134,5 +134,4 @@ def next_step(
     flags["epsilon"] = terminal.in_255ths(result.epsilon / (2 if attacked == everything else 1))
     if everything and attacked < everything:
         flags["test_images"] = min(4 * attacked, everything)
-    pairs = ((f"--{name.replace('_', '-')}", value) for name, value in flags.items() if value)
-    return ["evaluate", model, *(word for pair in pairs for word in pair)]
+    return ["evaluate", model, *terminal.flags(flags)]

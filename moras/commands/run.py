@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fpbetter import Recipe
 from moras import terminal
 from moras.commands.models import model_results, next_step
 from moras.commands.plan import Plan
@@ -122,7 +123,7 @@ def _retraining(search: Search, architecture: Architecture, name: str, given: Va
 def _baseline(search: Search, text: str, given: Values) -> Retraining:
     asked = Request((), {"arch": text, "space": search.settings.space})
     architecture, name, _ = choose_architecture(asked, None)
-    if lacks_branches(architecture) and given["method"].startswith("fp-better"):
+    if lacks_branches(architecture) and Recipe(given["method"]).samples_subnetworks:
         given = given | {"method": "fgsm-rs"}
     return _retraining(search, architecture, name, given)
 

@@ -8,6 +8,7 @@ from fpbetter.images import batch_count
 from fpbetter.scoring import CPU_BATCH, passes
 from moras.costs.probe import Timing
 from moras.data import Split
+from moras.evaluation.chunks import is_slow
 
 QUERY_SHARE = 0.5  # of a forward pass's time, when onnxruntime answers an attack's queries
 
@@ -32,7 +33,7 @@ def attack_seconds(timing: Timing, attack: str, images: int, robust: float) -> f
     # Short attacks spend most of their steps on images that fall later.
     standing = robust if attack == "autoattack" else min(1.0, 1.15 * robust)
     forward, gradient = passes(attack)
-    return through(images * standing, forward * (QUERY_SHARE if forward >= 1000 else 1), gradient)
+    return through(images * standing, forward * (QUERY_SHARE if is_slow(attack) else 1), gradient)
 
 
 def scored_seconds(

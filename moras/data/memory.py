@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from fpbetter.runtime import seeded
 from moras.data.arrays import as_labels, as_pixels
 from moras.data.decoding import in_8_bits
 from moras.errors import InputError, one_line
@@ -62,8 +63,7 @@ def _arrays(part: Any, split: str) -> tuple[NDArray[Any], NDArray[Any]]:
         if isinstance(part, tuple | list) and len(part) == 2:
             return _numpy(part[0]), _numpy(part[1])
         # Seeded, so that a Dataset with random transforms gives the same images when run again.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0, torch.device("cpu")):
             is_indexed = not isinstance(part, torch.utils.data.IterableDataset)
             items = (part[i] for i in range(len(part))) if is_indexed else part
             pairs = [(_image(image), _numpy(label)) for image, label, *_ in items]

@@ -30,11 +30,6 @@ class Chunk(NamedTuple):
         return self.restarts * (forward + GRADIENT_PASS_COST * gradient)
 
     @property
-    def is_slow(self) -> bool:
-        """Whether it queries each image thousands of times."""
-        return passes(self.attack)[0] >= 1000
-
-    @property
     def cost(self) -> float:
         return (self.stop - self.start) * self.image_cost
 
@@ -43,11 +38,15 @@ class Chunk(NamedTuple):
 ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
 
 
+def is_slow(attack: str) -> bool:
+    """Whether it queries each image thousands of times."""
+    return passes(attack)[0] >= 1000
+
+
 def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int = 1) -> list[Chunk]:
     chunks = []
     for attack in attacks:
-        is_slow = device == "cpu" and Chunk(attack, 0, 0).is_slow
-        size = SLOW_CPU_CHUNK_IMAGES if is_slow else CHUNK_IMAGES
+        size = SLOW_CPU_CHUNK_IMAGES if device == "cpu" and is_slow(attack) else CHUNK_IMAGES
         tries = restarts if takes_restarts(attack) else 1
         chunks += [Chunk(attack, i, min(i + size, images), tries) for i in range(0, images, size)]
     return chunks

@@ -13,7 +13,7 @@ from fpbetter.landscape import loss_landscape
 from fpbetter.runtime import derive_seed, evaluating
 from fpbetter.scoring import adversarial_images, predictions, scoring_batch_size
 from moras.evaluation.checks import PGD
-from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk
+from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk, is_slow
 from moras.evaluation.networks import Network, StoredNetwork
 from moras.evaluation.queries import Queried
 from moras.workers.pool import Worker
@@ -74,7 +74,11 @@ class AttackChunk:
 
     def __call__(self, worker: Worker) -> list[bool]:
         model, chunk = self.network.new_model(worker.device), self.chunk
-        if chunk.is_slow and worker.device == "cpu" and isinstance(self.network, StoredNetwork):
+        if (
+            is_slow(chunk.attack)
+            and worker.device == "cpu"
+            and isinstance(self.network, StoredNetwork)
+        ):
             model = Queried(model)
         rows = slice(chunk.start, chunk.stop)
         batches = max(1, (chunk.stop - chunk.start) / scoring_batch_size(model))

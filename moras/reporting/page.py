@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from moras import terminal
 from moras.errors import InputError, one_line
 from moras.formats import cells_of
 from moras.lineup import Member
@@ -105,6 +106,5 @@ def _evaluation_words(model: str, result: dict[str, Any]) -> list[str]:
     flags["attacks"] = ",".join(name for name in result["accuracy"] if name != "clean")
     flags["test_images"] = result["images"]
     flags["autoattack_images"] = result["attack_images"].get("autoattack")
-    pairs = ((f"--{n.replace('_', '-')}", str(v)) for n, v in flags.items() if v is not None)
-    words = ["evaluate", model, *(word for pair in pairs for word in pair)]
+    words = ["evaluate", model, *terminal.flags(flags)]
     return words if result.get("checks") else [*words, "--no-checks"]
