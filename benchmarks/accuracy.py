@@ -16,11 +16,11 @@ import torch
 from PIL import Image
 from yardstick import run_textbook
 
-from moras.config import preset_values
 from moras.data import Labelled
-from moras.jobs import Job
-from moras.settings import SearchSettings
-from moras.tasks import TrainCandidate
+from moras.settings.declarations import SearchSettings
+from moras.settings.sources import preset_values
+from moras.training.spec import TrainSpec
+from moras.training.task import Train
 from moras.workers.pool import Failure, Worker, perform
 from search_spaces import Architecture, find_space
 
@@ -43,11 +43,9 @@ def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict
     values = preset_values(["cpu"], SearchSettings, "search") | sizes
     settings = SearchSettings(**values | {"epochs": args.epochs, "seed": seed})
     train, val = yardstick_images(args.data, args.train, args.val)
-    job = Job.of(Architecture(genes), settings, train, int(train.labels.max()) + 1)
+    spec = TrainSpec.of(Architecture(genes), settings, train, int(train.labels.max()) + 1)
     worker = Worker(train.arrays("train") | val.arrays("val"), args.device)
-    candidate = perform(
-        TrainCandidate(0, job, ("pgd",), worst=False), worker, torch.get_num_threads()
-    )
+    (candidate,) = perform(Train(spec, attacks=("pgd",)), worker, torch.get_num_threads())
     if isinstance(candidate, Failure):
         sys.exit(candidate.reason)
     return candidate.accuracy

@@ -10,7 +10,7 @@ import torch
 
 import moras
 from moras.data import Dataset
-from moras.storage.model import read_card
+from moras.training.model import read_card
 
 BATCH = 128
 

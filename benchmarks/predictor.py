@@ -9,10 +9,10 @@ import numpy as np
 from scipy.stats import spearmanr
 from sklearn.model_selection import KFold
 
-from moras.evolution.predictor import predict, standardised
-from moras.evolution.strategies import Surrogate
-from moras.settings import SearchSettings
-from moras.storage.journal import Candidate
+from moras.nas.candidates import Candidate
+from moras.nas.predictor import predict, standardised
+from moras.nas.strategies import Surrogate
+from moras.settings.declarations import SearchSettings
 from search_spaces import find_space
 
 SPACE = find_space("darts")
@@ -36,7 +36,9 @@ def seconds_to_choose(count: int) -> float:
         for index, genes in enumerate(asked[:count])
     ]
     start = time.perf_counter()
-    Surrogate(SearchSettings(attacks="pgd").with_defaults(1), SPACE).proposals(asked, results, rng)
+    Surrogate(SearchSettings(attacks="pgd", population=15, lag=8), SPACE).proposals(
+        asked, results, rng
+    )
     return time.perf_counter() - start
 
 

@@ -14,12 +14,12 @@ import torch
 from scipy.stats import spearmanr
 
 from fpbetter import outcomes, train
-from moras.config import Request
-from moras.jobs import Job
-from moras.stages.planning import Context
-from moras.stages.searching import Search
-from moras.stages.transfer import transferred
+from moras.nas.stage import Search
+from moras.settings.sources import Request
 from moras.storage.files import Lines
+from moras.training.planning import Context
+from moras.training.spec import TrainSpec
+from moras.training.transfer import transferred
 from search_spaces import Architecture, find_space
 from search_spaces.folding import folded
 from search_spaces.sizes import count_parameters
@@ -36,11 +36,11 @@ WAYS = {
 
 @dataclass(frozen=True)
 class TrainAndScore:
-    job: Job
+    spec: TrainSpec
     train_images: int
 
     def __call__(self, worker) -> dict:
-        model, recipe, start = self.job.new_model("cpu"), self.job.recipe, time.process_time()
+        model, recipe, start = self.spec.new_model("cpu"), self.spec.recipe, time.process_time()
         train(model, worker.images("train")[: self.train_images], recipe)
         trained, moved = time.process_time(), torch.from_numpy(worker.arrays["transferred"])
         images = worker.images("val")
@@ -52,11 +52,11 @@ class TrainAndScore:
         }
 
 
-def varied_genomes(job: Job) -> list[Architecture]:
+def varied_genomes(spec: TrainSpec) -> list[Architecture]:
     """Evenly spaced by parameter count among ten times as many random ones."""
     rng, space = np.random.default_rng(2027), find_space("darts")
     many = [Architecture(space.canonical(space.random(rng))) for _ in range(10 * GENOMES)]
-    many.sort(key=lambda genome: count_parameters(job.for_architecture(genome).new_model("cpu")))
+    many.sort(key=lambda genome: count_parameters(spec.for_architecture(genome).new_model("cpu")))
     return [many[row] for row in np.linspace(0, len(many) - 1, GENOMES).round().astype(int)]
 
 
@@ -68,14 +68,14 @@ def train_missing(data: Path, out: Path, lines: Lines) -> None:
         way: Search.plan(Request(("cpu",), given | changes), out / "unused", context)
         for way, changes in WAYS.items()
     }
-    first, site = plans["seed 0"], context.site
-    arrays, task = first.resolved.split.arrays(), first.scorer.transfer_task
-    source = transferred(out / "transfer.safetensors", task, arrays, site, threads=1)
-    with site.pool(first.team, plans["long"].resolved.split.arrays() | source) as pool:
-        for (number, genome), way in product(enumerate(varied_genomes(first.scorer.job)), WAYS):
+    first, hardware = plans["seed 0"], context.hardware
+    arrays, task = first.scorer.split.arrays(), first.scorer.transfer_task
+    source = transferred(out / "transfer.safetensors", task, arrays, hardware, threads=1)
+    with hardware.pool(first.allocation, plans["long"].scorer.split.arrays() | source) as pool:
+        for (number, genome), way in product(enumerate(varied_genomes(first.scorer.spec)), WAYS):
             if (number, way) not in done:
-                job, images = plans[way].scorer.job, plans[way].settings.train_images
-                task = TrainAndScore(job.for_architecture(genome), images)
+                spec, images = plans[way].scorer.spec, plans[way].settings.train_images
+                task = TrainAndScore(spec.for_architecture(genome), images)
                 pool.submit((number, way, genome.genes), task)
         while pool.unfinished:
             (number, way, genes), result = pool.next_result()

@@ -1,9 +1,10 @@
 """Runs each strategy on tables of known accuracies, and prints its share of the true front."""
 
 import argparse
+import tempfile
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import joblib
 import numpy as np
@@ -11,12 +12,13 @@ import optuna
 from matplotlib.figure import Figure
 from pymoo.indicators.hv import HV
 
-from moras.evolution.domain import Domain
-from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES
-from moras.evolution.table import Table
-from moras.settings import SearchSettings
-from moras.storage.journal import Candidate
+from moras.nas.candidates import SearchJournal
+from moras.nas.domain import Domain
+from moras.nas.scheduler import schedule
+from moras.nas.strategies import STRATEGIES
+from moras.nas.table import Table
+from moras.settings.declarations import SearchSettings
+from moras.training.task import Trained
 from moras.workers.pool import InlinePool
 from search_spaces import find_space
 
@@ -34,22 +36,21 @@ def read_errors(path: Path, attack: str) -> dict:
 
 
 def own_search(name: str, seen_errors: dict, budget: int, seed: int) -> list:
-    """The product's scheduler and strategy, with a journal that is not written to disk."""
-    population = NSGA2_POPULATION if name == "nsga2" else None
+    """The product's scheduler and strategy, without waiting for the disk."""
+    population = NSGA2_POPULATION if name == "nsga2" else 15
     settings = SearchSettings(
-        strategy=name, budget=budget, seed=seed, attacks="pgd", population=population
-    ).with_defaults(workers=1)
-    asked, results = [], {}
-    journal = SimpleNamespace(
-        asked=asked, results=results, ask=asked.append, tell=lambda c: results.update({c.index: c})
+        strategy=name, budget=budget, seed=seed, attacks="pgd", population=population, lag=8
     )
 
-    def task_for(index, genes, _repeat):
+    def task_for(genes, _repeat):
         accuracy = dict(zip(("clean", "pgd"), 1 - seen_errors[genes], strict=True))
-        return lambda _worker: Candidate(index, genes, "ok", accuracy, None, 0)
+        return lambda _worker: Trained("ok", accuracy, None, 0)
 
     strategy, domain = STRATEGIES[name](settings, SPACE), Domain(SPACE, seen_errors)
-    return [new.genes for new in schedule(strategy, domain, journal, InlinePool(), task_for)]
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
+        journal = SearchJournal(Path(folder))
+        list(schedule(strategy, domain, journal, InlinePool(), task_for))
+    return journal.asked
 
 
 def tpe_search(seen_errors: dict, budget: int, seed: int) -> list:
@@ -104,7 +105,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=30)
     parser.add_argument("--first-seed", type=int, default=2000)
     parser.add_argument("--noise", type=float, default=0, help="deviation of what strategies see")
-    parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--specs", type=int, default=-1)
     parser.add_argument("--figure", type=Path, default=Path("search.svg"))
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)
@@ -120,7 +121,7 @@ def main() -> None:
         for name, multiples in columns.items():
             run = (path, args.attack, name, n * max(multiples), args.noise)
             tasks = (joblib.delayed(curve)(*run, seed) for seed in seeds)
-            curves = np.array(joblib.Parallel(args.jobs, backend="multiprocessing")(tasks))
+            curves = np.array(joblib.Parallel(args.specs, backend="multiprocessing")(tasks))
             mean, error = curves.mean(0), curves.std(0, ddof=1) / np.sqrt(len(seeds))
             cells += [f"{mean[k * n - 1]:.3f} ± {error[k * n - 1]:.3f}" for k in multiples]
             trainings = np.arange(1, len(mean) + 1)

@@ -3,33 +3,7 @@
 A model takes N x C x H x W floats in [0, 1] and returns logits. The threat model is L-infinity.
 """
 
-from fpbetter.attacks import Attack, NonFiniteError, named_attack, perturb
-from fpbetter.blocks import SkippableBlock
-from fpbetter.fitness import Scores, validate
-from fpbetter.images import Images, Stream
-from fpbetter.methods.step import Step
-from fpbetter.recipe import Recipe
-from fpbetter.runtime import tune_process
-from fpbetter.scoring import outcomes, transfer_images
-from fpbetter.training import Epoch, Trainer, UnfitError, train
+import lazy_loader
 
-__all__ = [
-    "Attack",
-    "Epoch",
-    "Images",
-    "NonFiniteError",
-    "Recipe",
-    "Scores",
-    "SkippableBlock",
-    "Step",
-    "Stream",
-    "Trainer",
-    "UnfitError",
-    "named_attack",
-    "outcomes",
-    "perturb",
-    "train",
-    "transfer_images",
-    "tune_process",
-    "validate",
-]
+# __init__.pyi lists the names. They load on first use, so that a `Recipe` does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

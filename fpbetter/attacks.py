@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fpbetter.threat import Threat, ThreatOrEpsilon
+
 Classifier = Callable[[Tensor], Tensor]
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -77,23 +79,12 @@ def named_attack(name: str) -> Attack:
     return ATTACKS[name]
 
 
-def check_epsilon(epsilon: float) -> None:
-    if not 0 <= epsilon < 1:
-        raise ValueError(f"epsilon must be at least 0 and below 1, such as 8 / 255, not {epsilon}")
-
-
-def ball(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The lowest and the highest value that each pixel may take."""
-    check_epsilon(epsilon)
-    return (x - epsilon).clamp_(min=0), (x + epsilon).clamp_(max=1)
-
-
 def with_gradient(logits: Tensor, x: Tensor) -> Tensor:
     """A model that cuts the gradient off gets one of zero, so other attacks get their turn."""
     return logits + 0 * x.sum() if x.requires_grad and not logits.requires_grad else logits
 
 
-def _slope(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _gradient(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     point = x.detach().requires_grad_()
     with torch.enable_grad():
         logits = with_gradient(model(point), point)
@@ -101,13 +92,13 @@ def _slope(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple[Te
     return logits.detach(), gradient
 
 
-def _slopes(
+def _batched_gradient(
     model: Classifier, loss: Loss, x: Tensor, labels: Tensor, batch_size: int | None
 ) -> tuple[Tensor, Tensor]:
     if not batch_size or len(x) <= batch_size:
-        return _slope(model, loss, x, labels)
+        return _gradient(model, loss, x, labels)
     batches = zip(x.split(batch_size), labels.split(batch_size), strict=True)
-    logits, gradients = zip(*(_slope(model, loss, *batch) for batch in batches), strict=True)
+    logits, gradients = zip(*(_gradient(model, loss, *batch) for batch in batches), strict=True)
     return torch.cat(logits), torch.cat(gradients)
 
 
@@ -116,7 +107,7 @@ def perturb(
     x: Tensor,
     labels: Tensor,
     attack: Attack,
-    epsilon: float,
+    epsilon: ThreatOrEpsilon,
     *,
     stop_when_fooled: bool = False,
     batch_size: int | None = None,
@@ -126,19 +117,20 @@ def perturb(
     Stopping waits for the device at every step, and needs a model in eval mode. With a
     `batch_size`, each step packs the images that still stand into full batches.
     """
-    low, high = ball(x, epsilon)
-    noise = torch.empty_like(x).uniform_(-epsilon, epsilon) if attack.random_start else 0
-    adversarial = (x + noise).clamp_(low, high)
+    threat = Threat.of(epsilon)
+    adversarial = threat.project(x + threat.sample(x), x) if attack.random_start else x.clone()
     rows: Tensor | slice = slice(None)
     unbeaten = torch.arange(len(x), device=x.device)
     for _ in range(attack.steps):
-        logits, gradient = _slopes(model, attack.loss, adversarial[rows], labels[rows], batch_size)
+        logits, gradient = _batched_gradient(
+            model, attack.loss, adversarial[rows], labels[rows], batch_size
+        )
         if stop_when_fooled:
             right = is_right(logits, labels[rows])
             rows = unbeaten = unbeaten[right]
             gradient = require_finite(gradient, "gradients")[right]
             if len(unbeaten) == 0:
                 break
-        moved = adversarial[rows].add(gradient.sign(), alpha=attack.step_size * epsilon)
-        adversarial[rows] = moved.clamp_(low[rows], high[rows])
+        moved = adversarial[rows] + threat.step(gradient, attack.step_size)
+        adversarial[rows] = threat.project(moved, x[rows])
     return adversarial

@@ -7,7 +7,8 @@ import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from fpbetter.attacks import ball, require_finite, with_gradient
+from fpbetter.attacks import require_finite, with_gradient
+from fpbetter.threat import Threat
 
 SQUARE_QUERIES = 5000
 # The targeted DLR loss needs four classes, and the untargeted one three.
@@ -24,13 +25,13 @@ def autoattack_version(classes: int) -> str:
 
 
 def autoattack(
-    model: nn.Module, x: Tensor, labels: Tensor, epsilon: float, square_queries: int | None = None
+    model: nn.Module, x: Tensor, labels: Tensor, threat: Threat, square_queries: int | None = None
 ) -> Tensor:
     """Adversarial images, for the caller to score. It reseeds the global generators.
 
     With `square_queries`, it runs only Square, which needs no gradients.
     """
-    if epsilon == 0:
+    if threat.epsilon == 0:
         return x
 
     def checked(images: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def autoattack(
     reduced = ["square"] if square_queries else FEW_CLASS_ATTACKS.get(classes)
     adversary = AutoAttack(
         checked,
-        eps=epsilon,
+        eps=threat.epsilon,
         seed=int(torch.randint(2**31, ())),
         device=x.device,
         version="custom" if reduced else "standard",
@@ -61,7 +62,7 @@ def autoattack(
             adversarial, _ = adversary.run_standard_evaluation(images, labels, batch_size=len(x))
     finally:
         sys.settrace(tracer)  # one of its checks clears the debugger's
-    return adversarial.clamp(*ball(x, epsilon))
+    return threat.project(adversarial, x)
 
 
 def _is_about_the_model(record: logging.LogRecord) -> bool:

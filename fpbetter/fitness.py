@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fpbetter.attacks import NonFiniteError, pgd_steps
 from fpbetter.images import AnyImages
 from fpbetter.scoring import outcomes, predictions
+from fpbetter.threat import ThreatOrEpsilon
 
 ONE_CLASS_SHARE = 0.98
 
@@ -24,7 +25,7 @@ def has_collapsed(fgsm: float, pgd: float) -> bool:
     return pgd < fgsm / 2 and fgsm - pgd > 0.10
 
 
-def class_fair_accuracy(right: Tensor, labels: Tensor) -> float:
+def balanced_accuracy(right: Tensor, labels: Tensor) -> float:
     """The share that is right; on uneven classes, the mean of each class's share."""
     _, classes, counts = labels.cpu().unique(return_inverse=True, return_counts=True)
     if counts.max() <= 1.1 * counts.min() + 1:
@@ -36,7 +37,7 @@ def validate(
     model: nn.Module,
     images: AnyImages,
     attacks: Sequence[str],
-    epsilon: float,
+    epsilon: ThreatOrEpsilon,
     *,
     seed: int = 0,
     transferred: Tensor | None = None,
@@ -56,7 +57,7 @@ def validate(
     if worst:
         results["worst"] = torch.stack([results[name] for name in attacks]).all(0)
         attacks = [*attacks, "worst"]
-    accuracy = {name: class_fair_accuracy(right, images.labels) for name, right in results.items()}
+    accuracy = {name: balanced_accuracy(right, images.labels) for name, right in results.items()}
     unfit = None
     if _predicts_one_class(model, images, results["clean"]):
         unfit = "predicts one class"

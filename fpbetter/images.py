@@ -1,14 +1,14 @@
 """Labelled images held as one uint8 tensor or read as needed, and augmented a batch at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-FEWEST_BALANCED = 10  # a smaller class is drawn less, or its few images would be learnt by heart
+MIN_BALANCED = 10  # a smaller class is drawn less, or its few images would be learnt by heart
 
 
 @dataclass(frozen=True)
@@ -83,27 +83,17 @@ def batch_count(images: int, batch_size: int) -> int:
     return max(1, min(math.ceil(images / batch_size), images // 2))
 
 
-def training_batches(
-    images: AnyImages,
-    batch_size: int,
-    *,
-    crop: bool,
-    flip: bool,
-    balance: bool = False,
-    device: torch.device | str = "cpu",
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """One shuffled epoch or, with `balance`, as many draws in which each class is as likely.
+def epoch_batches(images: AnyImages, batch_size: int, *, balance: bool = False) -> Sequence[Tensor]:
+    """The rows of each batch of a shuffled epoch. With `balance`, each class is as likely.
 
     Batches are even, since a small last one would skew BatchNorm.
     """
     if balance:
-        counts = images.labels.bincount().clamp_(min=FEWEST_BALANCED)
+        counts = images.labels.bincount().clamp_(min=MIN_BALANCED)
         order = torch.multinomial(1 / counts[images.labels], len(images), replacement=True)
     else:
         order = torch.randperm(len(images), device=images.labels.device)
-    for rows in order.tensor_split(batch_count(len(images), batch_size)):
-        batch = images[rows].to(device)
-        yield augment(batch.floats(), crop=crop, flip=flip), batch.labels
+    return order.tensor_split(batch_count(len(images), batch_size))
 
 
 def augment(x: Tensor, *, crop: bool, flip: bool) -> Tensor:

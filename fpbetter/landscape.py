@@ -7,9 +7,12 @@ from torch.nn import functional as F
 from fpbetter.attacks import named_attack, perturb
 from fpbetter.images import AnyImages
 from fpbetter.runtime import device_of, evaluating
+from fpbetter.threat import Threat, ThreatOrEpsilon
 
 
-def loss_landscape(model: nn.Module, images: AnyImages, epsilon: float, points: int = 11) -> Tensor:
+def loss_landscape(
+    model: nn.Module, images: AnyImages, epsilon: ThreatOrEpsilon, points: int = 11
+) -> Tensor:
     """The mean cross-entropy on a grid from -1 to 1 times two perturbations of each image.
 
     Rows go along PGD-100's, and columns along a Rademacher one of size epsilon.
@@ -18,7 +21,7 @@ def loss_landscape(model: nn.Module, images: AnyImages, epsilon: float, points: 
     x, labels, shares = batch.floats(), batch.labels, torch.linspace(-1, 1, points).tolist()
     with evaluating(model, seed=0):
         adversarial = perturb(model, x, labels, named_attack("pgd-100"), epsilon) - x
-        random = epsilon * (2 * torch.randint_like(x, 2) - 1)
+        random = Threat.of(epsilon).sample_edge(x)
         moved = ((x + a * adversarial + r * random).clamp(0, 1) for a in shares for r in shares)
         losses = torch.stack([F.cross_entropy(model(point), labels) for point in moved])
     return losses.view(points, points).cpu()

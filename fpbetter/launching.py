@@ -14,7 +14,7 @@ from fpbetter.recipe import Recipe
 
 Forward = Callable[..., Tensor]
 # All blocks share one function, which is compiled for each block, pass and batch size.
-MOST_COMPILATIONS = 2048
+MAX_COMPILATIONS = 2048
 
 
 class _Original(nn.Module):
@@ -74,7 +74,7 @@ def faster_forwards(blocks: Sequence[SkippableBlock], kernels: str) -> dict[nn.M
         return {branch: Replayed(branch) for branch in branches}
     if kernels == "compiled":
         config = torch._dynamo.config
-        config.recompile_limit = config.accumulated_recompile_limit = MOST_COMPILATIONS
+        config.recompile_limit = config.accumulated_recompile_limit = MAX_COMPILATIONS
         return {branch: torch.compile(_Original(branch), dynamic=False) for branch in branches}
     return {}
 

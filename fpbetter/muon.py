@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 STEP_FOR_A_RATE = 0.25  # a step's length, as a share of its weights' own, over the learning rate
-SMALLEST_NORM = 0.1  # or a layer that starts at zero would stay there
+MIN_NORM = 0.1  # or a layer that starts at zero would stay there
 # Each round of this odd polynomial takes a matrix's singular values nearer to 1.
 ROUNDS, LINEAR, CUBIC, QUINTIC = 4, 3.4445, -4.775, 2.0315
 
@@ -36,7 +36,7 @@ class Muon(torch.optim.SGD):
         torch._foreach_add_(buffers, gradients)
         ahead = torch._foreach_add(gradients, buffers, alpha=momentum)  # Nesterov's
         old = torch.stack(weights).flatten(2)
-        norms = old.norm(dim=(1, 2), keepdim=True).clamp_(min=SMALLEST_NORM)
+        norms = old.norm(dim=(1, 2), keepdim=True).clamp_(min=MIN_NORM)
         new = norms * _unit(old / norms - step * orthogonalised(torch.stack(ahead).flatten(2)))
         torch._foreach_copy_(weights, new.reshape(-1, *weights[0].shape).unbind())
 

@@ -1,75 +1,98 @@
-"""Everything that decides how a network is trained."""
+"""Everything that decides how a network is trained. The command line's flags are made from it."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
-import numpy as np
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
-from fpbetter.attacks import check_epsilon
+from fpbetter.threat import Threat
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 # The authors' code leaves 0.5 on the true class of ten.
 AUTHORS_LABEL_SMOOTHING = 0.556
-PLAIN_EXTRAS = {
+PLAIN_DEFAULTS: dict[str, Any] = {
     "optimizer": "sgd",
     "averaging": 0.0,
     "ramp": 0.0,
     "noise": 1.0,
     "logit_penalty": 0.0,
 }
-PLUS_EXTRAS = PLAIN_EXTRAS | {"optimizer": "muon", "averaging": 0.9995, "ramp": 0.3, "noise": 2.0}
+METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "fp-better+": {"optimizer": "muon", "averaging": 0.9995, "ramp": 0.3, "noise": 2.0},
+}
 RATE_DROPS = {"steps": (100 / 110, 105 / 110), "thirds": (1 / 3, 2 / 3)}
+TRIANGLE_PEAK = 0.4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=ConfigDict(use_attribute_docstrings=True, extra="forbid"))
 class Recipe:
-    """The defaults are FP-Better's for CIFAR-10. docs/fpbetter.md explains each field."""
+    """The defaults are FP-Better's for CIFAR-10. None leaves a field to the method."""
 
     method: str = "fp-better"
-    epsilon: float = 8 / 255
-    epochs: int = 110
-    batch_size: int = 128
-    learning_rate: float = 0.1
+    """fp-better, fp-better+, standard, fgsm-rs, n-fgsm, pgd-K, fastadv+, fastadvw, free, yopo,
+    fgsm-ga, fgsm-ckpt, stochastic, dropout, ticket, or your own as module:function."""
+    epsilon: Annotated[float, Field(ge=0, lt=1)] = 8 / 255
+    epochs: Annotated[int, Field(ge=1)] = 110
+    """Passes over the training images."""
+    batch_size: Annotated[int, Field(ge=2)] = 128
+    """Images in a training step."""
+    learning_rate: Annotated[float, Field(gt=0)] = 0.1
+    """The highest learning rate."""
     schedule: Literal["steps", "thirds", "triangular"] = "steps"
-    momentum: float = 0.9
-    weight_decay: float = 5e-4
+    """steps cuts the rate tenfold twice near the end, thirds sooner; triangular rises and falls."""
+    momentum: Share = 0.9
+    """The optimiser's momentum."""
+    weight_decay: Annotated[float, Field(ge=0)] = 5e-4
+    """SGD's weight decay."""
     crop: bool = True
+    """Shift training images at random."""
     flip: bool = True
-    label_smoothing: float | None = None
+    """Mirror training images at random."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Unless a preset sets it, 0.556 for fp-better's code variant and otherwise 0."""
     variant: Literal["code", "paper"] = "code"
+    """FP-Better as in its authors' code, or as in their paper."""
     update: Literal["subnetwork", "whole"] = "subnetwork"
-    p_min: float = 0.5
-    mu: float = 0.04
-    sampled_share: float = 1.0
+    """What FP-Better trains on the images that the subnetwork made."""
+    p_min: Share = 0.5
+    """The last block's chance of being kept, at the start."""
+    mu: Share = 0.04
+    """How much FP-Better's temporal rule raises p_min."""
+    sampled_share: Share = 1.0
+    """The share of the training, from its start, in which FP-Better skips blocks."""
     seed: int = 0
     spatial: bool = True
-    step_size: float | None = None
-    replays: int = 8
+    """FP-Better keeps early blocks more often; otherwise all have the chance p_min."""
+    step_size: Annotated[float, Field(gt=0, le=10)] | None = None
+    """The size of the training attack's step, in epsilons. Default: the method's own."""
+    replays: Annotated[int, Field(ge=1, le=100)] = 8
+    """How often the method free replays a batch."""
     balance: bool = False
+    """Draw each class equally often. Default: for your own images, if the classes are uneven."""
     precision: Literal["auto", "fp32"] = "auto"
+    """auto trains in bf16 where the processor has it. Scoring is always in fp32."""
     kernels: Literal["eager", "graphs", "compiled"] = "eager"
-    # These default to what the method does.
-    optimizer: str | None = None
-    averaging: float | None = None
-    ramp: float | None = None
-    noise: float | None = None
-    logit_penalty: float | None = None
+    """Train each block as CUDA graphs, or compiled. Neither has ever run on a GPU."""
+    optimizer: Literal["sgd", "muon"] | None = None
+    """muon orthogonalises the convolutions' steps. Default: muon for fp-better+, and else sgd."""
+    averaging: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, or 0 for none. Default: the method's own."""
+    ramp: Share | None = None
+    """The share of the training over which epsilon rises from 0. Default: the method's own."""
+    noise: Annotated[float, Field(ge=0, le=10)] | None = None
+    """The radius of fp-better+'s random start, in epsilons."""
+    logit_penalty: Annotated[float, Field(ge=0)] | None = None
+    """The weight of fp-better+'s penalty on how far its step moves the logits."""
 
-    def __post_init__(self) -> None:
-        check_epsilon(self.epsilon)
-        defaults = PLUS_EXTRAS if self.method == "fp-better+" else PLAIN_EXTRAS
-        for name, default in defaults.items():
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, default)
-        for name, hint in get_type_hints(type(self)).items():
-            if get_origin(hint) is Literal and getattr(self, name) not in get_args(hint):
-                raise ValueError(f"{name} is one of {get_args(hint)}, not {getattr(self, name)!r}")
-        if self.optimizer not in ("sgd", "muon"):
-            raise ValueError(f"optimizer is sgd or muon, not {self.optimizer!r}")
-        if self.epochs < 1 or self.replays < 1 or self.batch_size < 2:
-            raise ValueError("epochs and replays must be at least 1, and batch_size at least 2")
-        for name in ("p_min", "mu", "sampled_share", "averaging", "ramp"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"{name} must lie in 0..1")
+    @cached_property
+    def resolved(self) -> "Recipe":
+        """With the method's defaults filled in. To change the method, start from the original."""
+        defaults = PLAIN_DEFAULTS | METHOD_DEFAULTS.get(self.method, {})
+        defaults["label_smoothing"] = self.smoothing
+        return replace(self, **{n: v for n, v in defaults.items() if getattr(self, n) is None})
 
     @property
     def smoothing(self) -> float:
@@ -91,12 +114,19 @@ class Recipe:
     def validation_attacks(self) -> tuple[str, ...]:
         return ("fgsm", "pgd-10") if self.claims_robustness else ()
 
-    def epsilon_at(self, progress: float) -> float:
-        return self.epsilon * min(1, progress / self.ramp) if self.ramp else self.epsilon
+    @property
+    def threat(self) -> Threat:
+        return Threat("linf", self.epsilon)
+
+    def threat_at(self, progress: float) -> Threat:
+        ramp = self.resolved.ramp
+        return self.threat.scaled(min(1, progress / ramp)) if ramp else self.threat
 
     def rate_at(self, progress: float) -> float:
         """The learning rate when `progress`, from 0 to 1, of the training is done."""
-        if self.schedule == "triangular":
-            return float(np.interp(progress, (0, 0.4, 1), (0, self.learning_rate, 0)))
-        drops = sum(progress >= share for share in RATE_DROPS[self.schedule])
-        return self.learning_rate * 0.1**drops
+        rate = self.learning_rate
+        if self.schedule != "triangular":
+            return rate * 0.1 ** sum(progress >= share for share in RATE_DROPS[self.schedule])
+        if progress < TRIANGLE_PEAK:
+            return rate / TRIANGLE_PEAK * progress
+        return max(0.0, rate - rate / (1 - TRIANGLE_PEAK) * (progress - TRIANGLE_PEAK))

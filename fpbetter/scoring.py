@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,6 @@ from fpbetter import substitute
 from fpbetter.attacks import (
     ATTACKS,
     Attack,
-    ball,
-    check_epsilon,
     count_in,
     is_right,
     named_attack,
@@ -23,6 +22,7 @@ from fpbetter.autoattack import SQUARE_QUERIES, autoattack
 from fpbetter.images import AnyImages, Images
 from fpbetter.plugins import find_plugin, is_plugin
 from fpbetter.runtime import derive_seed, device_of, evaluating
+from fpbetter.threat import Threat, ThreatOrEpsilon
 
 ATTACK_NAMES = (*ATTACKS, "transfer", "substitute", "square", "autoattack")
 # It ignores epsilon, and walks from the image itself until the model is wrong.
@@ -79,7 +79,7 @@ def outcomes(
     model: nn.Module,
     images: AnyImages,
     attacks: Sequence[str],
-    epsilon: float,
+    epsilon: ThreatOrEpsilon,
     *,
     seed: int = 0,
     transferred: Tensor | None = None,
@@ -91,7 +91,7 @@ def outcomes(
     """
     attacks = [attacks] if isinstance(attacks, str) else attacks
     check_attacks(name for name in attacks if name != UNBOUNDED)
-    check_epsilon(epsilon)
+    threat = Threat.of(epsilon)
     images.check_range()
     if "transfer" in attacks and transferred is None:
         raise ValueError("the attack 'transfer' needs the images that transfer_images makes")
@@ -105,7 +105,7 @@ def outcomes(
         with evaluating(model, derive_seed(seed, name)):
             for _ in range(restarts if takes_restarts(name) else 1):
                 for rows in right.nonzero()[:, 0].split(size) if right.any() else ():
-                    right[rows] = _withstands(model, targets[rows], name, epsilon)
+                    right[rows] = _withstands(model, targets[rows], name, threat)
     return results
 
 
@@ -117,36 +117,35 @@ def _group_size(model: nn.Module, images: AnyImages, name: str) -> int:
     return batch * max(1, VALUES_IN_A_GROUP // (batch * values))
 
 
-def _withstands(model: nn.Module, images: AnyImages, name: str, epsilon: float) -> Tensor:
+def _withstands(model: nn.Module, images: AnyImages, name: str, threat: Threat) -> Tensor:
     group, size = images.to(device_of(model)), scoring_batch_size(model)
-    attacked = adversarial_images(model, group.floats(), group.labels, name, epsilon)
+    attacked = adversarial_images(model, group.floats(), group.labels, name, threat)
     logits = torch.cat([model(batch) for batch in attacked.split(size)])
     return is_right(logits, group.labels).cpu()
 
 
 def adversarial_images(
-    model: nn.Module, x: Tensor, labels: Tensor, name: str, epsilon: float
+    model: nn.Module, x: Tensor, labels: Tensor, name: str, threat: Threat
 ) -> Tensor:
     if name == "transfer":  # these were made beforehand
         return x
     if name == "substitute":
-        return substitute.substitute_attack(model, x, labels, epsilon)
+        return substitute.substitute_attack(model, x, labels, threat)
     if name == "autoattack" or square_queries(name):
-        return autoattack(model, x, labels, epsilon, square_queries(name))
+        return autoattack(model, x, labels, threat, square_queries(name))
     if is_plugin(name):
         with torch.enable_grad():
-            made = find_plugin(name)(model, x.clone(), labels.clone(), epsilon)
+            made = find_plugin(name)(model, x.clone(), labels.clone(), threat.epsilon)
         if not isinstance(made, Tensor) or made.shape != x.shape:
             raise ValueError(f"{name} must return a tensor of the images' shape")
-        return require_finite(made.detach().to(x), f"images from {name}").clamp(*ball(x, epsilon))
-    attack, radius = (
-        (UNBOUNDED_WALK, ANY_DISTANCE) if name == UNBOUNDED else (named_attack(name), epsilon)
-    )
+        return threat.project(require_finite(made.detach().to(x), f"images from {name}"), x)
+    attack = UNBOUNDED_WALK if name == UNBOUNDED else named_attack(name)
+    threat = replace(threat, epsilon=ANY_DISTANCE) if name == UNBOUNDED else threat
     size = scoring_batch_size(model)
-    return perturb(model, x, labels, attack, radius, stop_when_fooled=True, batch_size=size)
+    return perturb(model, x, labels, attack, threat, stop_when_fooled=True, batch_size=size)
 
 
-def transfer_images(source: nn.Module, images: AnyImages, epsilon: float) -> Tensor:
+def transfer_images(source: nn.Module, images: AnyImages, epsilon: ThreatOrEpsilon) -> Tensor:
     """FGSM images of `source`, to be scored on other models."""
     images.check_range()
     size, made = scoring_batch_size(source), []
@@ -157,3 +156,8 @@ def transfer_images(source: nn.Module, images: AnyImages, epsilon: float) -> Ten
             require_finite(source(x))
             made.append(perturb(source, x, batch.labels, ATTACKS["fgsm"], epsilon).cpu())
     return torch.cat(made)
+
+
+def is_slow(attack: str) -> bool:
+    """Whether it queries each image thousands of times."""
+    return passes(attack)[0] >= 1000

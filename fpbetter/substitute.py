@@ -5,13 +5,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fpbetter.attacks import named_attack, perturb, require_finite
+from fpbetter.threat import Threat
 
-STEPS, BATCH, WIDTH, MOST_SIDE = 150, 32, 16, 8
+STEPS, BATCH, WIDTH, MAX_SIDE = 150, 32, 16, 8
 
 
 def _substitute(x: Tensor, classes: int) -> nn.Module:
-    stride = max(1, max(x.shape[2:]) // (2 * MOST_SIDE))
-    grid = [min(side, MOST_SIDE) for side in x.shape[2:]]
+    stride = max(1, max(x.shape[2:]) // (2 * MAX_SIDE))
+    grid = [min(side, MAX_SIDE) for side in x.shape[2:]]
     layers = [nn.Conv2d(x.shape[1], WIDTH, stride + 2, stride, 1), nn.GELU()]
     layers += [
         nn.AdaptiveAvgPool2d((grid[0], grid[1])),
@@ -21,7 +22,7 @@ def _substitute(x: Tensor, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(WIDTH * grid[0] * grid[1], classes))
 
 
-def substitute_attack(model: nn.Module, x: Tensor, labels: Tensor, epsilon: float) -> Tensor:
+def substitute_attack(model: nn.Module, x: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """PGD-20 on a small network that has learnt the model's answers around these images."""
 
     @torch.no_grad()
@@ -34,9 +35,9 @@ def substitute_attack(model: nn.Module, x: Tensor, labels: Tensor, epsilon: floa
     optimizer = torch.optim.Adam(network.parameters(), 3e-3)
     for _ in range(STEPS):
         batch = x[torch.randint(len(x), (BATCH,))]
-        near = (batch + 2 * epsilon * torch.randn_like(batch)).clamp_(0, 1)
+        near = (batch + 2 * threat.epsilon * torch.randn_like(batch)).clamp_(0, 1)
         with torch.enable_grad():
             F.mse_loss(network(near - 0.5), answers(near) / scale).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return perturb(lambda images: network(images - 0.5), x, labels, named_attack("pgd-20"), epsilon)
+    return perturb(lambda images: network(images - 0.5), x, labels, named_attack("pgd-20"), threat)

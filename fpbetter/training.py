@@ -1,26 +1,44 @@
-"""The one training loop, which can be saved and continued between epochs."""
+"""The one training loop, which can be saved and continued after any step."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fpbetter.averaging import Average
+from fpbetter.ema import EMA
 from fpbetter.fitness import Scores, validate
-from fpbetter.images import AnyImages, batch_count, held_on, training_batches
+from fpbetter.images import AnyImages, Images, augment, batch_count, epoch_batches, held_on
 from fpbetter.launching import check_kernels, faster_forwards, launching
 from fpbetter.methods import named_method
 from fpbetter.methods.step import Step
 from fpbetter.muon import Muon
 from fpbetter.precision import trains_in_bf16
 from fpbetter.recipe import Recipe
-from fpbetter.runtime import cudnn_mode, derive_seed, device_of, seeded
+from fpbetter.runtime import (
+    cudnn_mode,
+    derive_seed,
+    device_of,
+    random_state,
+    seeded,
+    set_random_state,
+)
 from fpbetter.sampler import Sampler
+from fpbetter.state import (
+    Tensors,
+    by_kind,
+    copied,
+    flattened,
+    optimizer_state,
+    restore_optimizer,
+    tensor_group,
+)
 
+DIVERGED = "non-finite loss"
 OnStep = Callable[[float], None]
 
 
@@ -41,6 +59,16 @@ class Epoch:
     unfit: str | None
 
 
+@dataclass
+class _OpenEpoch:
+    """How far the epoch under way has come."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    totals: Tensor = field(default_factory=lambda: torch.zeros(2))  # of the loss and the hits
+    random_state: Tensors = field(default_factory=dict)
+
+
 class Trainer:
     """Trains `model` in place, on the device that it is on."""
 
@@ -54,6 +82,7 @@ class Trainer:
         for part in (images, validation):
             if part is not None:
                 part.check_range()
+        recipe = recipe.resolved
         self.model, self.recipe, self.device = model, recipe, device_of(model)
         self.method = named_method(recipe.method)
         watched = max(1, min(recipe.batch_size, len(images) // 8)) if self.method.holds_out else 0
@@ -71,34 +100,34 @@ class Trainer:
         check_kernels(recipe, self.device.type)
         self.forwards = faster_forwards(self.sampler.blocks, recipe.kernels)
         self.bf16 = trains_in_bf16(model, recipe)
-        self.average = Average(model, recipe.averaging) if recipe.averaging else None
+        self.ema = EMA(model, recipe.averaging) if recipe.averaging else None
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
-        self.best_weights: dict[str, Tensor] = {}
+        self.best_weights: Tensors = {}
+        self.steps_per_epoch = batch_count(len(self.images), recipe.batch_size)
+        self._open = _OpenEpoch()
 
     @property
     def result(self) -> nn.Module:
         """The network that is scored and kept: the model, or the average of its weights."""
-        return self.average.model if self.average else self.model
+        return self.ema.model if self.ema else self.model
 
     @property
     def finished(self) -> bool:
         diverged = bool(self.history) and not math.isfinite(self.history[-1].loss)
         return diverged or len(self.history) >= self.recipe.epochs
 
+    @property
+    def steps_done(self) -> int:
+        return len(self.history) * self.steps_per_epoch + self._open.steps
+
     def run_epoch(self, on_step: OnStep | None = None) -> Epoch:
-        """`on_step` receives the share of the whole training that is done."""
-        start, number = time.perf_counter(), len(self.history) + 1
-        # Seeding each epoch leaves no random state to store.
-        with (
-            seeded(derive_seed(self.recipe.seed, number), self.device),
-            cudnn_mode(fast=True),
-            torch.enable_grad(),
-            launching(self.forwards),
-        ):
-            loss, accuracy = self._train_once_through(on_step)
-        seconds = time.perf_counter() - start
-        scores = self._validate() if math.isfinite(loss) else Scores({}, "non-finite loss")
+        """Ends the epoch under way. `on_step` gets the share of the whole training that is done."""
+        self.run_steps(self.steps_per_epoch, on_step)
+        number, seconds = len(self.history) + 1, self._open.seconds
+        loss, accuracy = (self._open.totals / len(self.images)).tolist()
+        self._open = _OpenEpoch()
+        scores = self._validate() if math.isfinite(loss) else Scores({}, DIVERGED)
         early = number / self.recipe.epochs <= self.method.final_from
         unfit = scores.unfit or ("not yet in its final form" if early else None)
         epoch = Epoch(number, loss, accuracy, self.sampler.p_min, seconds, scores.accuracy, unfit)
@@ -107,37 +136,45 @@ class Trainer:
             self.sampler.adapt(loss_fell=loss < last.loss, accuracy_rose=accuracy > last.accuracy)
         self.history.append(epoch)
         if epoch is best_epoch(self.history):
-            self.best_weights = _copied(self.result.state_dict())
+            self.best_weights = copied(self.result.state_dict())
         return epoch
 
-    def _train_once_through(self, on_step: OnStep | None) -> tuple[float, float]:
-        recipe = self.recipe
-        steps = batch_count(len(self.images), recipe.batch_size)
-        batches = training_batches(
-            self.images,
-            recipe.batch_size,
-            crop=recipe.crop,
-            flip=recipe.flip,
-            balance=recipe.balance,
-            device=self.device,
-        )
-        totals = torch.zeros(2, device=self.device)  # read once, so that no step waits for it
-        parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
+    def run_steps(self, count: int, on_step: OnStep | None = None) -> None:
+        """Trains `count` steps, or to the end of the epoch, which `run_epoch` then validates."""
+        start, recipe, epoch = time.perf_counter(), self.recipe, self._open
+        totals = epoch.totals.to(self.device)  # read once, so that no step waits for it
         self.model.train()
         self.optimizer.zero_grad()
-        for index, (x, labels) in enumerate(batches, len(self.history) * steps):
-            progress = (index + 0.5) / (steps * recipe.epochs)
-            self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-            step = Step(*parts, x, labels, index, progress, self.bf16)
-            logits = self.method.train(step).detach()
-            if self.average:
-                self.average.update(index + 1)
-            loss, hits = step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()
-            totals += torch.stack([loss, hits])
-            if on_step:
-                on_step((index + 1) / (steps * recipe.epochs))
-        mean_loss, accuracy = (totals / len(self.images)).tolist()
-        return mean_loss, accuracy
+        with (
+            seeded(derive_seed(recipe.seed, len(self.history) + 1), self.device),
+            cudnn_mode(fast=True),
+            torch.enable_grad(),
+            launching(self.forwards),
+        ):
+            batches = epoch_batches(self.images, recipe.batch_size, balance=recipe.balance)
+            if epoch.random_state:
+                set_random_state(epoch.random_state, self.device)
+            for rows in batches[epoch.steps :][:count]:
+                totals += self._step(self.images[rows].to(self.device))
+                epoch.steps += 1
+                if on_step:
+                    on_step(self.steps_done / (self.steps_per_epoch * recipe.epochs))
+            epoch.random_state = random_state(self.device)
+        epoch.totals = totals.cpu()
+        epoch.seconds += time.perf_counter() - start
+
+    def _step(self, batch: Images) -> Tensor:
+        """Returns the batch's summed loss, and how many of its images were right."""
+        recipe, index, labels = self.recipe, self.steps_done, batch.labels
+        progress = (index + 0.5) / (self.steps_per_epoch * recipe.epochs)
+        self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
+        x = augment(batch.floats(), crop=recipe.crop, flip=recipe.flip)
+        parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
+        step = Step(*parts, x, labels, index, progress, self.bf16)
+        logits = self.method.train(step).detach()
+        if self.ema:
+            self.ema.update(index + 1)
+        return torch.stack([step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()])
 
     def _validate(self) -> Scores:
         if self.validation is None:
@@ -146,48 +183,42 @@ class Trainer:
             self.result,
             self.validation,
             self.recipe.validation_attacks,
-            self.recipe.epsilon,
+            self.recipe.threat,
             seed=self.recipe.seed,
             check_collapse=self.recipe.claims_robustness,
         )
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def state(self) -> tuple[Tensors, dict[str, Any]]:
         """Tensors and plain values from which `restore` continues exactly."""
-        momentum = {
-            name: buffer
-            for name, weight in self.model.named_parameters()
-            if (buffer := self.optimizer.state[weight].get("momentum_buffer")) is not None
-        }
         groups = {
             "last": self.result.state_dict(),
             "best": self.best_weights,
-            "live": self.model.state_dict() if self.average else {},
-            "momentum": momentum,
-            "memory": {k: v for k, v in self.memory.items() if isinstance(v, Tensor)},
+            "live": self.model.state_dict() if self.ema else {},
+            "random": self._open.random_state,
         }
-        tensors = {
-            f"{group}/{name}": tensor
-            for group, members in groups.items()
-            for name, tensor in members.items()
-        }
-        history = [asdict(epoch) for epoch in self.history]
-        numbers = {k: v for k, v in self.memory.items() if not isinstance(v, Tensor)}
-        return _copied(tensors), {"history": history, "p_min": self.sampler.p_min, **numbers}
+        values = {"history": [asdict(epoch) for epoch in self.history], "p_min": self.sampler.p_min}
+        values["open_epoch"] = [self._open.steps, self._open.seconds, self._open.totals.tolist()]
+        groups["memory"], values["memory"] = by_kind(self.memory)
+        optimizer = optimizer_state(self.optimizer, self.model)
+        groups["optimizer"], values["optimizer"] = by_kind(optimizer)
+        return copied(flattened(groups)), values
 
-    def restore(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
+    def restore(self, tensors: Tensors, values: dict[str, Any]) -> None:
         self.result.load_state_dict(tensor_group(tensors, "last"))
-        if self.average:
+        if self.ema:
             self.model.load_state_dict(tensor_group(tensors, "live"))
-        self.memory = {k: v for k, v in values.items() if k not in ("history", "p_min")}
+        self.best_weights = tensor_group(tensors, "best")
+        self.memory = copy.deepcopy(values["memory"])
         for name, stored in tensor_group(tensors, "memory").items():
             self.memory[name] = stored.to(self.device, copy=True)
-        self.best_weights = tensor_group(tensors, "best")
-        weights = dict(self.model.named_parameters())
-        for name, stored in tensor_group(tensors, "momentum").items():
-            buffer = torch.empty_like(weights[name]).copy_(stored)
-            self.optimizer.state[weights[name]]["momentum_buffer"] = buffer
+        optimizer = values["optimizer"] | tensor_group(tensors, "optimizer")
+        restore_optimizer(self.optimizer, self.model, optimizer)
         self.history = [Epoch(**epoch) for epoch in values["history"]]
         self.sampler.p_min = values["p_min"]
+        steps, seconds, totals = values["open_epoch"]
+        self._open = _OpenEpoch(
+            steps, seconds, torch.tensor(totals), tensor_group(tensors, "random")
+        )
 
 
 def best_epoch(history: list[Epoch]) -> Epoch | None:
@@ -197,19 +228,6 @@ def best_epoch(history: list[Epoch]) -> Epoch | None:
         key=lambda epoch: [epoch.validation.get(name, 0) for name in ("pgd-10", "clean")],
         default=None,
     )
-
-
-def tensor_group(tensors: dict[str, Tensor], group: str) -> dict[str, Tensor]:
-    """One part of a `Trainer.state`, such as the `last` or the `best` weights."""
-    prefix = f"{group}/"
-    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-
-
-def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
 
 
 def train(

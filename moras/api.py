@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from moras.config import Sources, checked, known
+from moras import commands
 from moras.errors import InputError
 from moras.results import (
     ComparisonResult,
@@ -21,16 +21,10 @@ from moras.results import (
     SearchResult,
     TuningResult,
 )
-from moras.settings import (
-    CalibrateSettings,
-    CompareSettings,
-    EvaluateSettings,
-    RetrainSettings,
-    RunSettings,
-    SearchSettings,
-    Settings,
-    TuneSettings,
+from moras.settings.declarations import (
+    COMMANDS,
 )
+from moras.settings.sources import Sources, checked, known
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,10 +39,8 @@ def search(
     dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
 ) -> SearchResult:
     """Searches for architectures that are accurate and robust."""
-    from moras.commands.searches import plan_search
-
-    sources = _sources(SearchSettings, dataset, config, settings)
-    return plan_search(sources, _path(out)).carry_out()
+    sources = _sources("search", dataset, config, settings)
+    return commands.plan_search(sources, _path(out)).run()
 
 
 def retrain(
@@ -61,11 +53,9 @@ def retrain(
     **settings: Any,
 ) -> ModelResult:
     """Trains and evaluates a name, genes, a finalist, or a search's recommended finalist."""
-    from moras.commands.models import plan_retrain
-
     named, folder = _architecture(arch, search)
-    sources = _sources(RetrainSettings, dataset, config, settings | named)
-    return plan_retrain(sources, _path(out), folder).carry_out()
+    sources = _sources("retrain", dataset, config, settings | named)
+    return commands.plan_retrain(sources, _path(out), folder).run()
 
 
 def evaluate(
@@ -77,20 +67,16 @@ def evaluate(
     **settings: Any,
 ) -> EvaluationResult:
     """Attacks a stored model, a torch module, or the model that `module:function` makes."""
-    from moras.commands.models import plan_evaluate
-
-    sources = _sources(EvaluateSettings, dataset, config, settings)
-    subject: Any = model.folder if isinstance(model, ModelResult | RunResult) else model
-    return plan_evaluate(subject, sources, _path(out)).carry_out()
+    sources = _sources("evaluate", dataset, config, settings)
+    target: Any = model.folder if isinstance(model, ModelResult | RunResult) else model
+    return commands.plan_evaluate(target, sources, _path(out)).run()
 
 
 def run(
     dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
 ) -> RunResult:
     """Searches, then retrains and evaluates every finalist. `retrain={...}` sets that stage."""
-    from moras.commands.run import plan_run
-
-    return plan_run(_sources(RunSettings, dataset, config, settings), _path(out)).carry_out()
+    return commands.plan_run(_sources("run", dataset, config, settings), _path(out)).run()
 
 
 def tune(
@@ -103,45 +89,37 @@ def tune(
     **settings: Any,
 ) -> TuningResult:
     """Tunes FP-Better's mu for one architecture, on validation images."""
-    from moras.commands.studies import plan_tune
-
     named, folder = _architecture(arch, search)
-    sources = _sources(TuneSettings, dataset, config, settings | named)
-    return plan_tune(sources, _path(out), folder).carry_out()
+    sources = _sources("tune", dataset, config, settings | named)
+    return commands.plan_tune(sources, _path(out), folder).run()
 
 
 def compare(
     dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
 ) -> ComparisonResult:
     """Trains and evaluates a grid of architectures, methods, seeds and other settings."""
-    from moras.commands.studies import plan_compare
-
-    sources = _sources(CompareSettings, dataset, config, settings)
-    return plan_compare(sources, _path(out)).carry_out()
+    sources = _sources("compare", dataset, config, settings)
+    return commands.plan_compare(sources, _path(out)).run()
 
 
 def calibrate(
     dataset: Any = None, *, config: Config = (), out: Place | None = None, **settings: Any
 ) -> dict[str, tuple[float, float]]:
     """Trains the reference networks, and returns a search's `error_statistics`."""
-    from moras.commands.searches import plan_calibrate
-
-    sources = _sources(CalibrateSettings, dataset, config, settings)
-    return plan_calibrate(sources, _path(out)).carry_out()
+    sources = _sources("calibrate", dataset, config, settings)
+    return commands.plan_calibrate(sources, _path(out)).run()
 
 
 def load(folder: Model, checkpoint: Checkpoint = "best") -> "nn.Module":
     """A stored model, in eval mode on the CPU: N x C x H x W floats in [0, 1] to logits."""
-    from moras.storage.model import StoredModel
+    from moras.training.model import StoredModel
 
     return StoredModel.open(_folder(folder), checkpoint).module()
 
 
 def report(folder: Place) -> Path:
     """Builds a folder's report.html again."""
-    from moras.reporting import write_report
-
-    return write_report(Path(folder))
+    return commands.write_report(Path(folder))
 
 
 def export(model: Model, *, out: Place | None = None, checkpoint: Checkpoint = "best") -> Exported:
@@ -170,7 +148,7 @@ def _folder(model: Model) -> Path:
 
 
 def _architecture(arch: Any, search: Any) -> tuple[dict[str, Any], Path | None]:
-    from moras.evolution.archive import Finalist
+    from moras.nas.archive import Finalist
 
     if isinstance(arch, SearchResult):
         arch, search = arch.recommended, arch
@@ -195,9 +173,8 @@ def _by_name(value: Any) -> Any:
     return f"{value.__module__}:{value.__qualname__}"
 
 
-def _sources(
-    kind: type[Settings], dataset: Any, config: Config, settings: dict[str, Any]
-) -> Sources:
+def _sources(command: str, dataset: Any, config: Config, settings: dict[str, Any]) -> Sources:
+    kind = COMMANDS[command]
     given = _by_name(known(settings, list(kind.model_fields), "the keywords"))
     checked(kind, given)  # before any images are stored
     if isinstance(dataset, str | os.PathLike):

@@ -5,30 +5,23 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
-from moras import api, terminal
-from moras.config import Sources, describe
+from moras import api, commands
 from moras.errors import InputError, RunError, Stopped
-from moras.formats import as_csv
-from moras.settings import (
-    CalibrateSettings,
-    CompareSettings,
-    EvaluateSettings,
-    RetrainSettings,
-    RunSettings,
-    SearchSettings,
+from moras.output import terminal
+from moras.output.formats import as_csv
+from moras.settings import declarations as kinds
+from moras.settings.declarations import (
     Settings,
-    TuneSettings,
 )
+from moras.settings.sources import Sources, describe
 from moras.workers import server
-
-if TYPE_CHECKING:
-    from moras.commands.plan import Plan
 
 app = App(
     name="moras",
@@ -39,148 +32,91 @@ app = App(
     result_action="return_none",
 )
 
-FLAT = Parameter(name="*")
-Configs = Annotated[
-    list[str] | None,
-    Parameter(help="A preset (such as cpu or gpu), a TOML file or a settings.json. Repeatable."),
-]
+
+@dataclass
+class Options:
+    config: list[str] = field(default_factory=list)
+    """A preset (such as cpu or gpu), a TOML file or a settings.json. Repeatable."""
+    out: Path | None = None
+    """The folder for the results."""
+    dry_run: Annotated[bool, Parameter(negative=())] = False
+    """Print the settings and the cost, and store nothing."""
+
+
+T = TypeVar("T")
+Flat = Annotated[T | None, Parameter(name="*")]
+Common = Flat[Options]
 Out = Annotated[Path | None, Parameter(help="The folder for the results.")]
+AnyModel = Annotated[str, Parameter(help="A model's or a run's folder, or module:function.")]
 From = Annotated[
     Path | None, Parameter(name="--from", help="The search whose finalist --arch names.")
 ]
 Model = Annotated[Path, Parameter(help="A model's folder, or a run's for its recommended model.")]
 Checkpoint = Annotated[Literal["best", "last"], Parameter(help="Which weights. Default: best.")]
-DryRun = Annotated[
-    bool, Parameter(negative=(), help="Print the settings and the cost, and store nothing.")
-]
 
 
-def _sources(configs: list[str] | None, flags: Settings | None) -> Sources:
-    sources = Sources.read(configs or [], flags.model_dump(exclude_unset=True) if flags else {})
+def _perform(command: str, options: Options | None, flags: Settings | None, **own: Any) -> None:
+    options = options or Options()
+    given = flags.model_dump(exclude_unset=True) if flags else {}
+    sources = Sources.read(options.config, given)
     if not any(layer.get("ray") or layer.get("table") for layer in sources.layers):
         server.start_early()
-    return sources
-
-
-def _follow(plan: "Plan[Any]", *, dry_run: bool) -> None:
-    from moras.costs.printing import print_costs
-
-    if dry_run:
-        print_costs(plan.context, plan.costs)
-    elif words := plan.next_step(plan.carry_out()):
-        terminal.suggest(*words)
+    plan = getattr(commands, f"plan_{command}")(sources=sources, out=options.out, **own)
+    if options.dry_run:
+        plan.print_costs()
+    elif words := plan.next_step(plan.run()):
+        terminal.say(f"Next: {terminal.command(*words)}")
 
 
 @app.command(sort_key=0)
-def search(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-    flags: Annotated[SearchSettings | None, FLAT] = None,
-) -> None:
+def search(*, options: Common = None, flags: Flat[kinds.SearchSettings] = None) -> None:
     """Search for architectures that are accurate and robust."""
-    sources = _sources(config, flags)
-    from moras.commands.searches import plan_search
-
-    _follow(plan_search(sources, out), dry_run=dry_run)
+    _perform("search", options, flags)
 
 
 @app.command(sort_key=1)
 def retrain(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    search_folder: From = None,
-    dry_run: DryRun = False,
-    flags: Annotated[RetrainSettings | None, FLAT] = None,
+    *, search: From = None, options: Common = None, flags: Flat[kinds.RetrainSettings] = None
 ) -> None:
     """Train one architecture fully, then evaluate it."""
-    sources = _sources(config, flags)
-    from moras.commands.models import plan_retrain
-
-    _follow(plan_retrain(sources, out, search_folder), dry_run=dry_run)
+    _perform("retrain", options, flags, search=search)
 
 
 @app.command(sort_key=2)
 def evaluate(
-    model: Annotated[str, Parameter(help="A model's or a run's folder, or module:function.")],
-    /,
-    *,
-    config: Configs = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-    flags: Annotated[EvaluateSettings | None, FLAT] = None,
+    model: AnyModel, /, *, options: Common = None, flags: Flat[kinds.EvaluateSettings] = None
 ) -> None:
     """Attack a model on test images."""
-    sources = _sources(config, flags)
-    from moras.commands.models import plan_evaluate
-
-    _follow(plan_evaluate(model, sources, out), dry_run=dry_run)
+    _perform("evaluate", options, flags, model=model)
 
 
 @app.command(sort_key=3)
-def run(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-    flags: Annotated[RunSettings | None, FLAT] = None,
-) -> None:
+def run(*, options: Common = None, flags: Flat[kinds.RunSettings] = None) -> None:
     """Search, then retrain and evaluate every finalist.
 
     Sizes apply to the search; --retrain.epochs and the like apply to the retraining.
     """
-    sources = _sources(config, flags)
-    from moras.commands.run import plan_run
-
-    _follow(plan_run(sources, out), dry_run=dry_run)
+    _perform("run", options, flags)
 
 
 @app.command(sort_key=4)
 def tune(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    search_folder: From = None,
-    dry_run: DryRun = False,
-    flags: Annotated[TuneSettings | None, FLAT] = None,
+    *, search: From = None, options: Common = None, flags: Flat[kinds.TuneSettings] = None
 ) -> None:
     """Tune FP-Better's mu for one architecture, on validation images."""
-    sources = _sources(config, flags)
-    from moras.commands.studies import plan_tune
-
-    _follow(plan_tune(sources, out, search_folder), dry_run=dry_run)
+    _perform("tune", options, flags, search=search)
 
 
 @app.command(sort_key=5)
-def compare(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-    flags: Annotated[CompareSettings | None, FLAT] = None,
-) -> None:
+def compare(*, options: Common = None, flags: Flat[kinds.CompareSettings] = None) -> None:
     """Train and evaluate a grid of architectures, methods, seeds and other settings."""
-    sources = _sources(config, flags)
-    from moras.commands.studies import plan_compare
-
-    _follow(plan_compare(sources, out), dry_run=dry_run)
+    _perform("compare", options, flags)
 
 
 @app.command(sort_key=6)
-def calibrate(
-    *,
-    config: Configs = None,
-    out: Out = None,
-    dry_run: DryRun = False,
-    flags: Annotated[CalibrateSettings | None, FLAT] = None,
-) -> None:
+def calibrate(*, options: Common = None, flags: Flat[kinds.CalibrateSettings] = None) -> None:
     """Train the reference networks like candidates, for the means and deviations in f2."""
-    sources = _sources(config, flags)
-    from moras.commands.searches import plan_calibrate
-
-    _follow(plan_calibrate(sources, out), dry_run=dry_run)
+    _perform("calibrate", options, flags)
 
 
 @app.command(sort_key=7)

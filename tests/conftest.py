@@ -15,7 +15,7 @@ from PIL import Image
 from fpbetter import Images, Recipe, train
 from moras.cli import execute
 from moras.data import Dataset
-from moras.reporting.parts import Picture
+from moras.output.parts import Picture
 from search_spaces import Blueprint, build, find_architecture
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -33,9 +33,7 @@ class Result:
 def isolated(request, tmp_path, tmp_path_factory, monkeypatch):
     """Each test works in its own folder, and a download can only reach this machine."""
     if not request.node.get_closest_marker("draws"):  # drawing takes longer than most tests
-        monkeypatch.setattr(
-            "moras.reporting.parts.Picture.drawn", lambda *_, **__: Picture(b"", "")
-        )
+        monkeypatch.setattr("moras.output.parts.Picture.drawn", lambda *_, **__: Picture(b"", ""))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     for name in ("CIFAR10", "CIFAR100"):

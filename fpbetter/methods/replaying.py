@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from fpbetter.attacks import ball
 from fpbetter.methods.step import Step
 
 YOPO_PASSES, YOPO_INNER_STEPS = 5, 3
@@ -15,7 +14,7 @@ def free(step: Step) -> Tensor:
     for _ in range(step.recipe.replays):
         point = (step.x + delta).clamp_(0, 1).requires_grad_()
         logits = step.learn(step.logits(point))
-        delta.add_(step.ascent(point.grad)).clamp_(-step.epsilon, step.epsilon)
+        delta.copy_(step.threat.clip(delta + step.ascent(point.grad)))
     return logits
 
 
@@ -25,12 +24,11 @@ def yopo(step: Step) -> Tensor:
     That layer is linear, so each of them meets the full pass's own input gradient, and the three
     are taken as one.
     """
-    limits = ball(step.x, step.epsilon)
-    point = (step.x + step.noise()).clamp_(*limits)
+    point = step.project(step.x + step.noise())
     for _ in range(YOPO_PASSES):
         logits = step.logits(point.requires_grad_())
         step.loss(logits, step.labels).backward()  # the weights' gradients add up
         assert point.grad is not None
-        point = (point.detach() + YOPO_INNER_STEPS * step.ascent(point.grad, 0.25)).clamp_(*limits)
+        point = step.project(point.detach() + YOPO_INNER_STEPS * step.ascent(point.grad, 0.25))
     step.update()
     return logits

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fpbetter.attacks import Attack, NonFiniteError, ball, named_attack
+from fpbetter.attacks import Attack, NonFiniteError, named_attack
 from fpbetter.methods.step import Step
 from fpbetter.runtime import frozen
 from fpbetter.scoring import outcomes
@@ -40,7 +40,7 @@ def fgsm_ga(step: Step) -> Tensor:
         _, at_image = step.gradient_at(step.x)
     _, nearby = step.gradient_at(step.x + step.noise(), create_graph=True)
     cosine = F.cosine_similarity(at_image.flatten(1), nearby.flatten(1)).mean()
-    adversarial = (step.x + step.ascent(at_image)).clamp_(*ball(step.x, step.epsilon))
+    adversarial = step.project(step.x + step.ascent(at_image))
     return step.learn(step.logits(adversarial), ALIGNMENT_WEIGHT * (1 - cosine))
 
 
@@ -61,7 +61,7 @@ def fastadv_plus(step: Step) -> Tensor:
     memory = step.memory
     if step.index % BATCHES_A_CHECK == 0:
         try:
-            right = outcomes(step.model, step.held_out, ["pgd-10"], step.epsilon)["pgd-10"]
+            right = outcomes(step.model, step.held_out, ["pgd-10"], step.threat)["pgd-10"]
             accuracy = float(right.float().mean())
         except NonFiniteError:  # the epoch's loss will show it
             accuracy = 0.0

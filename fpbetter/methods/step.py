@@ -1,7 +1,7 @@
 """What a training method is given, and the moves that methods share."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,12 +13,13 @@ from fpbetter.images import AnyImages
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import frozen
 from fpbetter.sampler import Sampler
+from fpbetter.threat import Threat
 
 
 @dataclass(frozen=True)
 class Step:
     model: nn.Module
-    recipe: Recipe
+    recipe: Recipe  # resolved
     sampler: Sampler
     optimizer: torch.optim.Optimizer
     memory: dict[str, Any]  # the method's own tensors and numbers; checkpoints keep them
@@ -29,9 +30,13 @@ class Step:
     progress: float  # the share of the training that is done
     bf16: bool = False
 
+    @cached_property
+    def threat(self) -> Threat:
+        return self.recipe.threat_at(self.progress)
+
     @property
     def epsilon(self) -> float:
-        return self.recipe.epsilon_at(self.progress)
+        return self.threat.epsilon
 
     def logits(self, x: Tensor) -> Tensor:
         """Pixels and the loss stay in fp32."""
@@ -45,7 +50,7 @@ class Step:
 
     def noise(self, radius: float = 1) -> Tensor:
         """Uniform within `radius` epsilons."""
-        return torch.empty_like(self.x).uniform_(-radius * self.epsilon, radius * self.epsilon)
+        return self.threat.sample(self.x, radius)
 
     def attacked(self, attack: Attack = ATTACKS["ffgsm"], *, resizable: bool = True) -> Tensor:
         # Summed, since a mean's gradient can underflow in half precision.
@@ -53,7 +58,7 @@ class Step:
         if resizable and self.recipe.step_size:
             attack = replace(attack, step_size=self.recipe.step_size)
         with frozen(self.model):
-            return perturb(self.logits, self.x, self.labels, attack, self.epsilon)
+            return perturb(self.logits, self.x, self.labels, attack, self.threat)
 
     def gradient_at(self, x: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
         """The logits at `x`, and the loss's gradient there. `options` go to `autograd.grad`."""
@@ -64,7 +69,11 @@ class Step:
 
     def ascent(self, gradient: Tensor, step_size: float = 1) -> Tensor:
         """A signed step of the recipe's size, or else of `step_size` epsilons."""
-        return gradient.sign() * ((self.recipe.step_size or step_size) * self.epsilon)
+        return self.threat.step(gradient, self.recipe.step_size or step_size)
+
+    def project(self, moved: Tensor) -> Tensor:
+        """The nearest valid images within the ball around the batch's."""
+        return self.threat.project(moved, self.x)
 
     def learn(self, logits: Tensor, penalty: Tensor | float = 0) -> Tensor:
         """Updates the weights, and returns `logits`."""

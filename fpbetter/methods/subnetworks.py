@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from torch import Tensor
 from torch.nn import functional as F
 
-from fpbetter.attacks import ball
 from fpbetter.methods.step import Step
 from fpbetter.recipe import Recipe
 from fpbetter.runtime import frozen
@@ -21,7 +20,7 @@ def fp_better(step: Step) -> Tensor:
 
 
 def default_step_size(recipe: Recipe) -> float:
-    return 1.0 if recipe.method == "fp-better+" and (recipe.noise or 0) > 1 else 1.25
+    return 1.0 if recipe.method == "fp-better+" and (recipe.resolved.noise or 0) > 1 else 1.25
 
 
 def fp_better_plus(step: Step) -> Tensor:
@@ -34,9 +33,7 @@ def fp_better_plus(step: Step) -> Tensor:
         start = (step.x + step.noise(noise)).clamp_(0, 1)
         with nullcontext() if weight else frozen(step.model):
             before, gradient = step.gradient_at(start, retain_graph=bool(weight))
+        moved = start + step.ascent(gradient, default_step_size(step.recipe))
         # Noise beyond the ball only helps if it is not projected away.
-        limits = (0, 1) if noise > 1 else ball(step.x, step.epsilon)
-        after = step.logits(
-            (start + step.ascent(gradient, default_step_size(step.recipe))).clamp(*limits)
-        )
+        after = step.logits(moved.clamp_(0, 1) if noise > 1 else step.project(moved))
     return step.learn(after, weight * F.mse_loss(after, before) if weight else 0)

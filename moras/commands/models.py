@@ -7,43 +7,43 @@ from pathlib import Path
 from torch import nn
 
 from fpbetter.plugins import is_plugin
-from moras import terminal
 from moras.commands.plan import Plan
-from moras.config import Request, Sources, checked, preset_values
-from moras.costs import estimates
+from moras.commands.report import reporting
 from moras.errors import InputError, RunError
-from moras.evaluation.plan import Evaluation, check_testing
-from moras.evaluation.subjects import Subject, foreign_name
-from moras.names import choose_architecture
-from moras.reporting import reporting
+from moras.evaluation.costs import evaluation_cost
+from moras.evaluation.plan import Evaluation, check_evaluation
+from moras.evaluation.stage import evaluate_all
+from moras.evaluation.store import check_destination
+from moras.evaluation.targets import TargetModel, foreign_name
+from moras.nas.names import choose_architecture
+from moras.output import terminal
 from moras.results import EvaluationResult, ModelResult
-from moras.settings import EvaluateSettings, RetrainSettings
-from moras.stages.evaluating import evaluate_all
-from moras.stages.finishing import Outcome, finish
-from moras.stages.planning import Context
-from moras.stages.retraining import Retraining
-from moras.storage.evaluations import check_destination
+from moras.retraining.costs import retraining_costs
+from moras.retraining.finishing import Outcome, finish
+from moras.retraining.stage import Retraining
+from moras.settings.declarations import EvaluateSettings, RetrainSettings
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import Request, Sources, checked, preset_values
 from moras.storage.folder import RUNS, locked
-from moras.storage.model import StoredModel, read_card
-from moras.tables import print_evaluation
-
-FROM_THE_MODEL = ("dataset", "data_dir", "image_size", "epsilon", "seed")
+from moras.training.model import StoredModel, read_card
+from moras.training.planning import Context
+from moras.workers.pool import Failure
 
 
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
     architecture, name, request = choose_architecture(request, search)
     context = Context.open(request.given)
-    retraining = Retraining.plan(architecture, name, request, context, out=out)
+    retraining = Retraining.plan(architecture, name, request, context, out)
 
-    def carry_out() -> ModelResult:
+    def run() -> ModelResult:
         with reporting(retraining.folder.path):
             return model_results(finish([retraining]))[0]
 
     return Plan(
         context,
-        lambda: estimates.of_retrainings([retraining]),
-        carry_out,
+        lambda: retraining_costs([retraining]),
+        run,
         lambda result: next_step(result.folder, result.evaluation, context, sources),
     )
 
@@ -53,8 +53,8 @@ def model_results(outcomes: Sequence[Outcome]) -> list[ModelResult]:
     results = []
     for outcome in (outcome for outcome in outcomes if not outcome.problem):
         folder, name = outcome.retraining.folder.path, outcome.retraining.name
-        print_evaluation(outcome.result, folder)
-        card, evaluation = read_card(folder), EvaluationResult.of(folder, outcome.result)
+        outcome.result.print()
+        card, evaluation = read_card(folder), outcome.result
         results += [
             ModelResult(folder, name, card.classes, card.parameters, card.validation, evaluation)
         ]
@@ -73,22 +73,24 @@ def plan_evaluate(
         named = preset_values(request.presets, EvaluateSettings, "retrain") | request.given
         stored = StoredModel.open(Path(model), named.get("checkpoint", "best"))
         evaluation, home = _of_stored(stored, request, out), stored.folder
-    context, subject, folder = evaluation.context, evaluation.subject, evaluation.out
-    check_testing(evaluation.settings, request.given, subject.scored, subject.classes)
+    context, target, folder = evaluation.context, evaluation.target, evaluation.out
+    check_evaluation(evaluation.settings, request.given, target.scored, target.classes)
 
-    def carry_out() -> EvaluationResult:
+    def run() -> EvaluationResult:
         with locked(folder), reporting(folder):
-            terminal.note(f"Preset {', '.join(context.presets(request))} on {context.site.device}")
+            terminal.note(
+                f"Preset {', '.join(context.presets(request))} on {context.hardware.device}"
+            )
             (result,) = evaluate_all([evaluation])
-            if isinstance(result, str):
-                raise RunError(result)
-            print_evaluation(result, folder)
-        return EvaluationResult.of(folder, result)
+            if isinstance(result, Failure):
+                raise RunError(result.reason)
+            result.print()
+        return result
 
     return Plan(
         context,
-        lambda: [estimates.of_evaluation(evaluation, evaluation.settings)],
-        carry_out,
+        lambda: [evaluation_cost(evaluation, evaluation.settings)],
+        run,
         lambda result: next_step(home, result, context, sources) if home else (),
     )
 
@@ -99,12 +101,13 @@ def _settings(request: Request, context: Context) -> EvaluateSettings:
 
 
 def _of_stored(model: StoredModel, request: Request, out: Path | None) -> Evaluation:
-    request = request.over({name: model.card.settings.get(name) for name in FROM_THE_MODEL})
+    carried = names_in(EvaluateSettings, Scope.FROM_MODEL)
+    request = request.over({n: value for n, value in model.card.settings.items() if n in carried})
     check_destination(out or model.folder, model.folder)
     context = Context.open(request.given, sizing=model.card.sizing)
     settings = _settings(request, context)
-    subject = Subject.of_stored(model, context.dataset, settings.split)
-    return Evaluation.plan(subject, settings, out or model.folder, context)
+    target = TargetModel.of_stored(model, context.dataset, settings.split)
+    return Evaluation.plan(target, settings, out or model.folder, context)
 
 
 def _of_foreign(model: str | nn.Module, request: Request, out: Path | None) -> Evaluation:
@@ -115,8 +118,8 @@ def _of_foreign(model: str | nn.Module, request: Request, out: Path | None) -> E
     out = out or RUNS / f"evaluation-{context.dataset.name}-{label}"
     check_destination(out, None)
     settings = _settings(request, context)
-    subject = Subject.of_foreign(model, context.dataset, settings.split)
-    return Evaluation.plan(subject, settings, out, context)
+    target = TargetModel.of_foreign(model, context.dataset, settings.split)
+    return Evaluation.plan(target, settings, out, context)
 
 
 def next_step(

@@ -1,18 +1,62 @@
-"""What the command line and the Python API both get from a command."""
+"""A command's plan, and what --dry-run prints of it."""
 
+import json
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from moras.costs.estimates import Estimate
-from moras.stages.planning import Context
+import psutil
+
+from moras.output import terminal
+from moras.settings.declarations import Settings
+from moras.training.costs import Estimate
+from moras.training.planning import Context
 
 R = TypeVar("R")
+IMPORTED = time.time()
 
 
 @dataclass(frozen=True)
 class Plan(Generic[R]):
     context: Context
     costs: Callable[[], Sequence[Estimate]]
-    carry_out: Callable[[], R]
+    run: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
+
+    def print_costs(self) -> None:
+        # The workers' server imports torch too. A real run finds the images already decoded.
+        start_up = 2 * (IMPORTED - psutil.Process().create_time())
+        self.context.hardware.deadline = math.inf  # the time limit is the real run's
+        estimates = self.costs()
+        printed: list[Settings] = []
+        for estimate in estimates:
+            if estimate.settings not in printed:
+                printed.append(estimate.settings)
+                terminal.say(f"Settings of {estimate.stage}:")
+                for name, value in estimate.settings.model_dump(mode="json").items():
+                    terminal.say(f"  {name} = {json.dumps(value)}")
+        # The server that workers are forked from holds about as much again as this process.
+        own_bytes = 2 * psutil.Process().memory_info().rss
+        terminal.table(
+            ["stage", "trainings", "workers", "threads", "time", "memory", "GPU memory a worker"],
+            (_row(estimate, own_bytes) for estimate in estimates),
+        )
+        seconds = start_up + sum(estimate.seconds for estimate in estimates)
+        trainings = sum(estimate.trainings for estimate in estimates)
+        terminal.say(
+            f"In all, {trainings} training(s) and about {terminal.duration(seconds)}. "
+            "Nothing was stored; to start, run the same command without --dry-run"
+        )
+
+
+def _row(estimate: Estimate, own_bytes: int) -> list[str]:
+    allocation, timings = estimate.allocation, estimate.timings
+    host = own_bytes + allocation.workers * max(
+        (timing.host_bytes for timing in timings), default=0
+    )
+    gpu = max((timing.gpu_bytes for timing in timings), default=0)
+    counts = map(str, (estimate.trainings, allocation.workers, allocation.threads))
+    memory = [f"{host / 1e9:.1f} GB", f"{gpu / 1e9:.1f} GB" if gpu else "-"]
+    return [estimate.stage, *counts, terminal.duration(estimate.seconds), *memory]

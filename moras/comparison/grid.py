@@ -8,15 +8,27 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from moras.config import Sources, Values, checked, describe, known, preset_layers, preset_values
+from fpbetter.recipe import Share
 from moras.errors import InputError
-from moras.settings import CHANGEABLE, CompareSettings, RetrainSettings, SearchSettings, Share
-from moras.storage.folder import EVALUATION_SETTINGS
+from moras.settings.declarations import CompareSettings, RetrainSettings, SearchSettings
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import (
+    Sources,
+    Values,
+    checked,
+    describe,
+    known,
+    preset_layers,
+    preset_values,
+)
 
 Published = dict[str, dict[str, Share] | float]  # each checkpoint's accuracies, and `minutes`
 
-MOST_TRAININGS, DEFAULT_SEEDS = 5000, 3
-COMMON = [name for name in RetrainSettings.model_fields if name not in {*CHANGEABLE, "seed"}]
+MAX_TRAININGS, DEFAULT_SEEDS = 5000, 3
+EVALUATION_SETTINGS = names_in(RetrainSettings, Scope.EVALUATION)
+COMMON = sorted(
+    RetrainSettings.model_fields.keys() - {*names_in(RetrainSettings, Scope.RESUMABLE), "seed"}
+)
 VARIABLE = [name for name in COMMON if name not in EVALUATION_SETTINGS]
 # Once a user overrides one of a row's own values of these, it is no longer the paper's row.
 IDENTITY = {"arch", "dataset", "epsilon", "mu", "spatial"}
@@ -52,8 +64,8 @@ class Grid:
                 axes[name] = values
         listed, source = _listed_rows(sources)
         seeds = settings.seeds or tuple(range(settings.seed, settings.seed + DEFAULT_SEEDS))
-        if (count := math.prod(map(len, [*axes.values(), seeds, listed or [{}]]))) > MOST_TRAININGS:
-            raise InputError(f"that is {count:,} trainings; the limit is {MOST_TRAININGS:,}")
+        if (count := math.prod(map(len, [*axes.values(), seeds, listed or [{}]]))) > MAX_TRAININGS:
+            raise InputError(f"that is {count:,} trainings; the limit is {MAX_TRAININGS:,}")
         rows: dict[str, Row] = {}
         for cell, entry in product(product(*axes.values()), listed or [{}]):
             row = _row(dict(zip(axes, cell, strict=True)), entry, axes)
@@ -61,14 +73,8 @@ class Grid:
                 json.dumps([row.settings, row.search], sort_keys=True, default=str), row
             )
         common = {name: v for name, v in given.items() if name in COMMON and name not in axes}
-        return cls(
-            settings,
-            {"checks": settings.checks} | common,
-            list(rows.values()),
-            seeds,
-            source,
-            listed,
-        )
+        common.setdefault("checks", settings.checks)
+        return cls(settings, common, list(rows.values()), seeds, source, listed)
 
 
 def _of_training(table: Any, where: str, *others: str) -> Values:

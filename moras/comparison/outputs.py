@@ -6,19 +6,18 @@ from statistics import fmean
 
 from safetensors.numpy import load_file
 
-from moras import figures, terminal
-from moras.comparison.summary import Entry, each_run, footnotes, labels_of, lines_of
+from moras.comparison.summary import RowResult, each_run, footnotes, labels_of, lines_of
 from moras.errors import RunError
-from moras.figures import training
-from moras.formats import as_csv, as_latex, as_markdown
-from moras.stages.evaluating import Group
-from moras.stages.finishing import Outcome
+from moras.evaluation.stage import Group
+from moras.output import figures, terminal
+from moras.output.formats import as_csv, as_latex, as_markdown
+from moras.retraining.finishing import Outcome
 from moras.storage.files import write_bytes, write_json
-from moras.storage.model import merit, read_card
-from moras.tables import print_rows
+from moras.training.figures import accuracy_against_time, loss_landscapes, training_curves
+from moras.training.model import merit, read_card
 
 
-def write_results(folder: Path, entries: list[Entry], source: str | None) -> None:
+def write_results(folder: Path, entries: list[RowResult], source: str | None) -> None:
     lines, notes = lines_of(entries), footnotes(entries, source)
     texts = [line.texts() for line in lines]
     files = {
@@ -31,19 +30,19 @@ def write_results(folder: Path, entries: list[Entry], source: str | None) -> Non
         write_bytes(folder / name, text.encode())
     summary = {"rows": texts, "notes": notes, "recommended": _recommended(entries)}
     write_json(folder / "results.json", summary)
-    print_rows(texts)
+    terminal.print_rows(texts)
     for note in notes:
         terminal.say(note)
 
 
-def draw_results(folder: Path, entries: list[Entry], *, landscape: bool) -> None:
+def draw_results(folder: Path, entries: list[RowResult], *, landscape: bool) -> None:
     labelled = dict(zip(labels_of(entries), entries, strict=True))
     histories = {label: [o.history for o in entry.outcomes] for label, entry in labelled.items()}
-    figures.save(folder, "curves", partial(training.training_curves, histories=histories))
+    figures.save(folder, "curves", partial(training_curves, histories=histories))
     scores = {label: entry.accuracies("best") for label, entry in labelled.items()}
     for attack in {name for each in scores.values() for name in each} - {"clean"}:
         points = {n: (labelled[n].minutes, s[attack]) for n, s in scores.items() if attack in s}
-        draw = partial(training.accuracy_against_time, points=points, attack=attack)
+        draw = partial(accuracy_against_time, points=points, attack=attack)
         figures.save(folder, f"time-{attack.replace(' ', '-')}", draw)
     if landscape:
         first = {
@@ -52,7 +51,7 @@ def draw_results(folder: Path, entries: list[Entry], *, landscape: bool) -> None
         }
         losses = _landscapes({label: outcome for label, outcome in first.items() if outcome})
         if losses:
-            figures.save(folder, "landscapes", partial(training.loss_landscapes, losses=losses))
+            figures.save(folder, "landscapes", partial(loss_landscapes, losses=losses))
 
 
 def _landscapes(outcomes: dict[str, Outcome]) -> dict[str, list[list[float]]]:
@@ -64,12 +63,12 @@ def _landscapes(outcomes: dict[str, Outcome]) -> dict[str, list[list[float]]]:
             group = Group([evaluation])
             group.do([], illustrate=True)
             if group.failures:
-                raise RunError(group.failures[0])
+                raise RunError(group.failures[0].reason)
         losses[label] = load_file(evaluation.illustration)["losses"].tolist()
     return losses
 
 
-def _recommended(entries: list[Entry]) -> dict[str, str] | None:
+def _recommended(entries: list[RowResult]) -> dict[str, str] | None:
     """By validation images, and only among rows that face the same threat on the same data."""
     threats = {(entry.identity.get("dataset"), entry.identity.get("epsilon")) for entry in entries}
     scored = [

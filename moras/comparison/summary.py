@@ -5,17 +5,17 @@ from statistics import fmean, stdev
 from typing import Any
 
 from fpbetter.methods import named_method
-from moras import terminal
 from moras.comparison.grid import Published
-from moras.config import Values
-from moras.stages.finishing import Outcome
+from moras.output import terminal
+from moras.retraining.finishing import Outcome
+from moras.settings.sources import Values
 
 CHECKPOINTS = ("best", "last")
 APPROXIMATE = "†"
 
 
 @dataclass(frozen=True)
-class Entry:
+class RowResult:
     """A row of the grid, with an outcome for each seed."""
 
     identity: Values  # its architecture's name, its method, and whatever else differs between rows
@@ -39,7 +39,7 @@ class Entry:
         """Over the seeds that gave a model."""
         found: dict[str, list[float]] = {}
         for result in (o.results[checkpoint] for o in self.outcomes if checkpoint in o.results):
-            for name, share in (result["accuracy"] | {"worst case": result["worst_case"]}).items():
+            for name, share in (result.accuracy | {"worst case": result.worst_case}).items():
                 found.setdefault(name, []).append(share)
         return found
 
@@ -52,7 +52,7 @@ def _text(name: str, value: Any) -> str:
     )
 
 
-def labels_of(entries: list[Entry]) -> list[str]:
+def labels_of(entries: list[RowResult]) -> list[str]:
     """For a legend: only what tells the entries apart."""
     texts = [entry.texts for entry in entries]
     differing = [name for name in texts[0] if len({text[name] for text in texts}) > 1] or ["method"]
@@ -62,7 +62,7 @@ def labels_of(entries: list[Entry]) -> list[str]:
     ]
 
 
-def robustness_scores(entries: list[Entry], checkpoint: str) -> list[float | None]:
+def robustness_scores(entries: list[RowResult], checkpoint: str) -> list[float | None]:
     """MORAS's: the sum over attacks of an accuracy's z-score, among rows with its data and ε."""
     means = [{n: fmean(v) for n, v in entry.accuracies(checkpoint).items()} for entry in entries]
     threats = [(entry.identity.get("dataset"), entry.identity.get("epsilon")) for entry in entries]
@@ -84,7 +84,7 @@ def robustness_scores(entries: list[Entry], checkpoint: str) -> list[float | Non
 
 @dataclass(frozen=True)
 class Line:
-    entry: Entry
+    entry: RowResult
     checkpoint: str
     robustness: float | None
 
@@ -115,16 +115,16 @@ class Line:
         return values | {f"published {name}": value for name, value in self.published.items()}
 
 
-def lines_of(entries: list[Entry]) -> list[Line]:
+def lines_of(entries: list[RowResult]) -> list[Line]:
     scores = {checkpoint: robustness_scores(entries, checkpoint) for checkpoint in CHECKPOINTS}
     return [Line(e, name, scores[name][i]) for i, e in enumerate(entries) for name in CHECKPOINTS]
 
 
-def each_run(entries: list[Entry]) -> list[Values]:
+def each_run(entries: list[RowResult]) -> list[Values]:
     return [
         entry.identity
         | {"seed": outcome.retraining.settings.seed, "checkpoint": checkpoint}
-        | outcome.results.get(checkpoint, {}).get("accuracy", {})
+        | (outcome.results[checkpoint].accuracy if checkpoint in outcome.results else {})
         | {
             "minutes": outcome.training_seconds / 60,
             "problem": outcome.problem or outcome.other_problem,
@@ -136,18 +136,18 @@ def each_run(entries: list[Entry]) -> list[Values]:
     ]
 
 
-def footnotes(entries: list[Entry], source: str | None) -> list[str]:
+def footnotes(entries: list[RowResult], source: str | None) -> list[str]:
     results = [result for e in entries for o in e.outcomes for result in o.results.values()]
     notes = []
     if results:
-        split = "test" if results[0]["split"] == "test" else "validation"
-        counts = sorted({(n, count) for r in results for n, count in r["attack_images"].items()})
-        images = max(result["images"] for result in results)
+        split = results[0].split_name
+        counts = sorted({(n, count) for r in results for n, count in r.attack_images.items()})
+        images = max(result.images for result in results)
         fewer = "".join(f"; {name} on {count:,}" for name, count in counts if count < images)
         notes.append(
             f"Accuracy in %, mean ± deviation over seeds, on {images:,} {split} images{fewer}."
         )
-        notes.append(f"Minutes are of training alone, on {results[0]['hardware']}.")
+        notes.append(f"Minutes are of training alone, on {results[0].hardware}.")
     if any(entry.approximate for entry in entries):
         notes.append(
             f"{APPROXIMATE} An approximation: one of the method's settings is unconfirmed."

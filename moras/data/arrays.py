@@ -12,7 +12,7 @@ import psutil
 from numpy.typing import NDArray
 
 from moras.data.decoding import Pixels, Sizing, resized
-from moras.data.folders import MOST_CLASSES, MOST_IMAGES
+from moras.data.folders import MAX_CLASSES, MAX_IMAGES
 from moras.data.labelled import Labelled
 from moras.data.reading import default_sizing
 from moras.data.split_names import SPELLINGS, split_named
@@ -21,7 +21,7 @@ from moras.errors import InputError, one_line
 ROLES = dict.fromkeys(("images", "x", "data", "arr_0"), "images")
 ROLES |= dict.fromkeys(("labels", "y", "arr_1"), "labels")
 CLASS_KEYS = ("classes", "class_names")
-MOST_OF_MEMORY, FEWEST_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
+MAX_MEMORY_SHARE, MIN_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
 
 
 class ArrayFile:
@@ -55,8 +55,8 @@ class ArrayFile:
             values = list(range(named.size))
         else:
             named = np.array(values)
-        if len(values) > MOST_CLASSES:
-            raise InputError(f"there are {len(values):,} classes; the limit is {MOST_CLASSES:,}")
+        if len(values) > MAX_CLASSES:
+            raise InputError(f"there are {len(values):,} classes; the limit is {MAX_CLASSES:,}")
         names = _texts(named)
         if len(set(names)) < len(names):
             raise InputError(f"two classes in {self.path} have the same name")
@@ -77,7 +77,7 @@ def _load(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, NDArray[Any
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        if size > MOST_OF_MEMORY * psutil.virtual_memory().total:
+        if size > MAX_MEMORY_SHARE * psutil.virtual_memory().total:
             raise InputError(f"{path} holds {size / 1e9:.0f} GB, over a third of the memory")
         with np.load(path, allow_pickle=False) as file:
             keys, arrays = _keys_by_split(file.files, path), {}
@@ -122,13 +122,13 @@ def as_pixels(array: NDArray[Any], name: str) -> Pixels:
         array = array[:, None]
     elif array.ndim == 4 and shape[1] not in (1, 3):
         array = array.transpose(0, 3, 1, 2)
-    if array.ndim != 4 or array.shape[1] not in (1, 3) or min(array.shape[2:]) < FEWEST_PIXELS:
+    if array.ndim != 4 or array.shape[1] not in (1, 3) or min(array.shape[2:]) < MIN_PIXELS:
         raise InputError(
             f"{name} has the shape {shape}, not that of images with 1 or 3 channels "
-            f"and at least {FEWEST_PIXELS} pixels a side"
+            f"and at least {MIN_PIXELS} pixels a side"
         )
-    if not 0 < len(array) <= MOST_IMAGES or array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold 1 to {MOST_IMAGES:,} images, as numbers")
+    if not 0 < len(array) <= MAX_IMAGES or array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold 1 to {MAX_IMAGES:,} images, as numbers")
     white, (low, high) = (255 if array.dtype.kind in "iu" else 1), (array.min(), array.max())
     if not -FLOAT_SLACK <= low <= high <= white + FLOAT_SLACK:
         raise InputError(

@@ -16,9 +16,9 @@ from safetensors.numpy import load_file, save_file
 from moras.errors import InputError
 from moras.storage.files import short_hash
 
-Found = dict[str, NDArray[Any]]
+Cached = dict[str, NDArray[Any]]
 
-FEWEST_FILES, FEWEST_BYTES = 2000, 50_000_000  # less than both is read in about a second
+MIN_FILES, MIN_BYTES = 2000, 50_000_000  # less than both is read in about a second
 DECODER = f"Pillow {PIL.__version__}, rules 2"  # raise it whenever a file would decode otherwise
 
 
@@ -33,9 +33,9 @@ class FileList:
             raise InputError(f"cannot read the image {error.filename}: {error.strerror}") from None
         names = os.fsencode("\0".join([DECODER, *paths]))
         self.signature = hashlib.blake2b(names + stamps.tobytes(), digest_size=16).hexdigest()
-        self.is_large = len(paths) >= FEWEST_FILES or stamps[:, 0].sum() >= FEWEST_BYTES
+        self.is_large = len(paths) >= MIN_FILES or stamps[:, 0].sum() >= MIN_BYTES
 
-    def remembered(self, what: object, read: Callable[[], Found]) -> Found:
+    def remembered(self, what: object, read: Callable[[], Cached]) -> Cached:
         if not self.is_large:
             return read()
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moras"
@@ -48,7 +48,7 @@ class FileList:
         return found
 
 
-def _replace(path: Path, found: Found) -> None:
+def _replace(path: Path, found: Cached) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for outdated in path.parent.iterdir():
         outdated.unlink()

@@ -10,9 +10,9 @@ import numpy as np
 from torchvision.datasets import CIFAR10, CIFAR100
 from torchvision.datasets.utils import download_and_extract_archive
 
-from moras import terminal
 from moras.data.labelled import Labelled
 from moras.errors import InputError, one_line
+from moras.output import terminal
 
 LAYOUTS = {"cifar10": CIFAR10, "cifar100": CIFAR100}
 DOWNLOAD_TIMEOUT_SECONDS = 30

@@ -15,12 +15,12 @@ from moras.data.folders import ClassFolders, OwnFolders
 from moras.data.imagenet import ImageNet, TinyImageNet
 from moras.data.labelled import Labelled
 from moras.errors import InputError, did_you_mean
-from moras.parsing import DATASETS, dataset_label
+from moras.settings.parsing import DATASETS, dataset_label
 
 DEFAULT_DATA_DIR = Path("data")
 IMAGENETS = {"imagenet": ImageNet, "tiny-imagenet": TinyImageNet}
 CIFAR_BY_CLASSES = {10: "cifar10", 100: "cifar100"}
-HELD_OUT_SHARE, MOST_TEST_IMAGES, FEWEST_IMAGES = 0.2, 10_000, 10
+HELD_OUT_SHARE, MAX_TEST_IMAGES, MIN_IMAGES = 0.2, 10_000, 10
 
 
 class Source(Protocol):
@@ -118,7 +118,7 @@ class Dataset:
         if not self.makes_test:
             return self.part("test")
         images = self.part("train")
-        return images[: min(MOST_TEST_IMAGES, round(HELD_OUT_SHARE * len(images)))]
+        return images[: min(MAX_TEST_IMAGES, round(HELD_OUT_SHARE * len(images)))]
 
     @cached_property
     def _unheld(self) -> Labelled:
@@ -139,15 +139,13 @@ class Dataset:
                 f"{self.folder} holds a single class, {self.classes[0]}; "
                 "it must hold a folder or a label for each class"
             )
-        if self.own and (count := len(self.part("train"))) < FEWEST_IMAGES:
-            raise InputError(
-                f"{self.folder} holds {count} images; it takes at least {FEWEST_IMAGES}"
-            )
+        if self.own and (count := len(self.part("train"))) < MIN_IMAGES:
+            raise InputError(f"{self.folder} holds {count} images; it takes at least {MIN_IMAGES}")
         images = self._without_test(self._unheld)
         return images if self._given_val is None else images.without(self._given_val)
 
     @property
-    def most_val_images(self) -> int:
+    def max_val_images(self) -> int:
         """That a preset may take."""
         held = int(HELD_OUT_SHARE * len(self.available))
         return max(2, held if self._given_val is None else len(self._given_val))

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from moras import terminal
 from moras.data.cache import FileList
 from moras.data.decoding import Sizing
 from moras.data.labelled import Labelled
 from moras.data.reading import default_sizing, distinct_sizes, read_files
 from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError
+from moras.output import terminal
 
 # Pillow cannot read HEIC. It is listed so that such photos are refused, and not silently left out.
 SUFFIXES = (
@@ -20,7 +20,7 @@ SUFFIXES = (
     *(".tif", ".tiff", ".webp", ".avif", ".jp2", ".heic", ".heif"),
 )
 LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-MOST_CLASSES, MOST_IMAGES, MOST_DEPTH = 5000, 5_000_000, 16
+MAX_CLASSES, MAX_IMAGES, MAX_DEPTH = 5000, 5_000_000, 16
 
 Listing = dict[str, list[str]]  # the files in each class's folder
 
@@ -34,9 +34,9 @@ class ClassFolders:
         self._listed: dict[str, tuple[FileList, list[int]]] = {}
         first = next(iter(self.folders.values()), None)
         self.classes = sorted({class_name(name) for name in subfolders(first)}) if first else []
-        if len(self.classes) > MOST_CLASSES:
+        if len(self.classes) > MAX_CLASSES:
             count = len(self.classes)
-            raise InputError(f"{first} holds {count:,} classes; the limit is {MOST_CLASSES:,}")
+            raise InputError(f"{first} holds {count:,} classes; the limit is {MAX_CLASSES:,}")
 
     def split_folders(self) -> dict[str, Path]:
         """A folder named train is a class, not a split, if it holds images and no folders."""
@@ -67,8 +67,8 @@ class ClassFolders:
                 raise InputError(f"{folder / name} holds no images")
             paths += files
             labels += [numbers[class_name(name)]] * len(files)
-        if not 0 < len(paths) <= MOST_IMAGES:
-            count = f"over the limit of {MOST_IMAGES:,}" if paths else "no"
+        if not 0 < len(paths) <= MAX_IMAGES:
+            count = f"over the limit of {MAX_IMAGES:,}" if paths else "no"
             raise InputError(f"{folder} holds {count} images")
         return self._listed.setdefault(split, (FileList(folder, paths), labels))
 
@@ -138,8 +138,8 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _walk(folder: Path | str, depth: int) -> Iterator[str]:
-    if depth > MOST_DEPTH:
-        raise InputError(f"{folder} is over {MOST_DEPTH} folders deep; is a link going in circles?")
+    if depth > MAX_DEPTH:
+        raise InputError(f"{folder} is over {MAX_DEPTH} folders deep; is a link going in circles?")
     for entry in _visible(folder):
         if entry.is_dir():
             yield from _walk(entry.path, depth + 1)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from moras.data.decoding import Files, Pixels
 
-MOST_VALUES_SAMPLED = 8_000_000
+MAX_VALUES_SAMPLED = 8_000_000
 
 
 def pixel_hashes(pixels: Pixels) -> NDArray[np.uint64]:
@@ -79,7 +79,7 @@ class Labelled:
 
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and deviation on the 0..1 scale, from the first images."""
-        count = min(2000, MOST_VALUES_SAMPLED // math.prod(self.image_shape))
+        count = min(2000, MAX_VALUES_SAMPLED // math.prod(self.image_shape))
         sample = np.asarray(self.pixels[:count]) / 255
         mean, std = sample.mean((0, 2, 3)), np.maximum(sample.std((0, 2, 3)), 0.01)
         return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from moras.deployment.converting import on_onnxruntime, quietly, to_onnx, to_program
 from moras.errors import InputError, RunError, one_line
 from moras.results import Exported
 from moras.storage.files import write_bytes
 from moras.storage.folder import check_writable
-from moras.storage.model import StoredModel
+from moras.training.model import StoredModel
+from search_spaces.converting import on_onnxruntime, quietly, to_onnx, to_program
 from search_spaces.folding import folded
 
 CHECKED_BATCHES, TOLERANCE = (1, 7), 1e-3  # of the largest logit, or of 1

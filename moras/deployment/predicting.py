@@ -11,7 +11,7 @@ from moras.data.decoding import decode_all
 from moras.data.folders import image_files
 from moras.errors import InputError, RunError
 from moras.results import Prediction
-from moras.storage.model import StoredModel
+from moras.training.model import StoredModel
 from search_spaces.folding import folded
 
 VALUES_IN_A_BATCH = 400_000

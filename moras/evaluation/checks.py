@@ -1,10 +1,10 @@
 """The usual signs of masked gradients, and accuracy against epsilon."""
 
 from statistics import fmean
-from typing import Any
 
 from fpbetter.scoring import UNBOUNDED
 from moras.evaluation.chunks import Chunk
+from moras.evaluation.result import Checks
 
 Outcomes = dict[str, list[bool]]
 
@@ -19,7 +19,7 @@ RIVALS = {
 # What is then run on all of the worst case's images. AutoAttack holds Square already.
 FOR_MASKED_GRADIENTS = ("fgsm", "substitute", "square")
 # A lead of fewer images than both of these is chance.
-FEWEST_IMAGES, SMALLEST_SHARE = 3, 0.03
+MIN_IMAGES, MIN_SHARE = 3, 0.03
 
 
 def check_chunks(images: int, epsilon: float, device: str) -> list[Chunk]:
@@ -32,23 +32,17 @@ def check_chunks(images: int, epsilon: float, device: str) -> list[Chunk]:
 def signs_of_masking(checked: Outcomes, asked: Outcomes) -> list[str]:
     count = len(checked["clean"])
     right = {name: sum(each[:count]) for name, each in (asked | checked).items()}
-    chance = max(FEWEST_IMAGES, SMALLEST_SHARE * count)
+    chance = max(MIN_IMAGES, MIN_SHARE * count)
     signs = [sign for name, sign in RIVALS.items() if right[PGD] - right.get(name, count) >= chance]
     return signs + (["an unbounded attack fails"] if right[UNBOUNDED] >= chance else [])
 
 
-def summary(
-    checked: Outcomes, asked: Outcomes, chunks: list[Chunk], epsilon: float
-) -> dict[str, Any]:
+def summary(checked: Outcomes, asked: Outcomes, chunks: list[Chunk], epsilon: float) -> Checks:
     standing = checked["clean"]
-    curve = [{"epsilon": 0.0, "accuracy": fmean(standing)}]
+    curve = {0.0: fmean(standing)}
     for chunk in (chunk for chunk in chunks if chunk.attack == PGD):
         # An image that fell in a smaller ball has fallen in this one.
         standing = [a and b for a, b in zip(standing, checked[chunk.name], strict=True)]
-        curve.append({"epsilon": epsilon * chunk.scale, "accuracy": fmean(standing)})
-    return {
-        "images": len(standing),
-        "accuracy": {c.name: fmean(checked[c.name]) for c in chunks if c.scale == 1},
-        "curve": curve,
-        "signs": signs_of_masking(checked, asked),
-    }
+        curve[epsilon * chunk.scale] = fmean(standing)
+    accuracy = {chunk.name: fmean(checked[chunk.name]) for chunk in chunks if chunk.scale == 1}
+    return Checks(len(standing), accuracy, curve, signs_of_masking(checked, asked))

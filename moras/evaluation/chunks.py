@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from fpbetter.scoring import passes, takes_restarts
-from moras.settings import Testing
+from fpbetter.scoring import is_slow, passes, takes_restarts
+from moras.settings.declarations import EvaluationOptions
 
 # Fixed, so that neither workers nor a restart change a figure. The slowest attacks' are smaller on
 # a CPU, where one takes minutes.
@@ -38,11 +38,6 @@ class Chunk(NamedTuple):
 ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
 
 
-def is_slow(attack: str) -> bool:
-    """Whether it queries each image thousands of times."""
-    return passes(attack)[0] >= 1000
-
-
 def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int = 1) -> list[Chunk]:
     chunks = []
     for attack in attacks:
@@ -52,7 +47,7 @@ def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int =
     return chunks
 
 
-def asked_chunks(settings: Testing, available: int, device: str) -> list[Chunk]:
+def asked_chunks(settings: EvaluationOptions, available: int, device: str) -> list[Chunk]:
     images, chunks = min(settings.test_images or available, available), []
     for attack in ("clean", *settings.attacks):
         count = (

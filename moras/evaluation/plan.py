@@ -4,34 +4,39 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from fpbetter.autoattack import autoattack_version
 from fpbetter.plugins import is_plugin
 from fpbetter.scoring import UNBOUNDED, check_attacks
-from moras.config import Values, checked
 from moras.data import Labelled
 from moras.errors import InputError, as_input_error
 from moras.evaluation import checks
 from moras.evaluation.accuracies import accuracy_figures
 from moras.evaluation.chunks import Chunk, asked_chunks, chunks_for
 from moras.evaluation.networks import StoredNetwork, code_fingerprint
-from moras.evaluation.subjects import Subject, check_shape, own_images
+from moras.evaluation.result import EvaluationResult
+from moras.evaluation.store import Evaluations
+from moras.evaluation.targets import TargetModel, check_shape, own_images
 from moras.evaluation.tasks import ILLUSTRATED_IMAGES, AttackChunk, AttackStoredSource, Illustrate
-from moras.jobs import Job
-from moras.settings import EvaluateSettings, RetrainSettings, Testing
-from moras.stages.planning import Context
-from moras.storage.evaluations import Evaluations
-from moras.storage.files import FORMAT, short_hash
+from moras.settings.declarations import EvaluateSettings, EvaluationOptions, RetrainSettings
+from moras.settings.sources import Values, checked
+from moras.storage.files import short_hash
 from moras.storage.folder import library_versions
-from moras.storage.model import StoredModel
-from moras.tasks import MakeTransferImages
+from moras.training.model import StoredModel
+from moras.training.planning import Context
+from moras.training.spec import TrainSpec
+from moras.training.transfer import MakeTransferImages
 from moras.workers.pool import Arrays
 
-MOST_TRANSFERRED_VALUES = 500_000_000  # they are held in memory, as floats
+ModelSettings = EvaluateSettings | RetrainSettings
+
+MAX_TRANSFERRED_VALUES = 500_000_000  # they are held in memory, as floats
 
 
-def check_testing(settings: Testing, given: Values, scored: Labelled, classes: list[str]) -> None:
+def check_evaluation(
+    settings: EvaluationOptions, given: Values, scored: Labelled, classes: list[str]
+) -> None:
     """A preset's counts shrink to the images that there are; the user's own must be there."""
     kind = "test" if settings.split == "test" else "validation"
     if not len(scored):
@@ -42,7 +47,7 @@ def check_testing(settings: Testing, given: Values, scored: Labelled, classes: l
             raise InputError(
                 f"--{flag} is {given[name]}, but there are {len(scored):,} {kind} images"
             )
-    most = MOST_TRANSFERRED_VALUES // math.prod(scored.image_shape)
+    most = MAX_TRANSFERRED_VALUES // math.prod(scored.image_shape)
     if "transfer" in settings.attacks and len(scored[: settings.test_images]) > most:
         raise InputError(
             f"the transfer attack takes {most:,} such images at most; see --test-images"
@@ -58,7 +63,7 @@ def check_testing(settings: Testing, given: Values, scored: Labelled, classes: l
 
 
 def planned_chunks(
-    settings: EvaluateSettings | RetrainSettings, available: int, device: str
+    settings: ModelSettings, available: int, device: str
 ) -> tuple[list[Chunk], list[Chunk]]:
     """Of the attacks that were asked for, and of the checks."""
     asked = asked_chunks(settings, available, device)
@@ -70,32 +75,28 @@ def planned_chunks(
 @dataclass(frozen=True)
 class Evaluation:
     context: Context
-    settings: EvaluateSettings | RetrainSettings
-    subject: Subject
+    settings: ModelSettings
+    target: TargetModel
     out: Path
     asked: list[Chunk]
     checks: list[Chunk]
 
     @classmethod
     def plan(
-        cls,
-        subject: Subject,
-        settings: EvaluateSettings | RetrainSettings,
-        out: Path,
-        context: Context,
-    ) -> "Evaluation":
+        cls, target: TargetModel, settings: ModelSettings, out: Path, context: Context
+    ) -> Self:
         with as_input_error():
             check_attacks(settings.attacks)
-        check_testing(settings, {}, subject.scored, subject.classes)
-        chunks = planned_chunks(settings, len(subject.scored), context.site.device)
-        evaluation = cls(context, settings, subject, out, *chunks)
+        check_evaluation(settings, {}, target.scored, target.classes)
+        chunks = planned_chunks(settings, len(target.scored), context.hardware.device)
+        evaluation = cls(context, settings, target, out, *chunks)
         if "transfer" in settings.attacks:
             evaluation.transfer_source()  # refuses now if the training images are absent
         return evaluation
 
     @cached_property
     def images(self) -> Labelled:
-        return self.subject.scored[: max(chunk.stop for chunk in self.asked)]
+        return self.target.scored[: max(chunk.stop for chunk in self.asked)]
 
     @property
     def chunks(self) -> list[Chunk]:
@@ -103,10 +104,10 @@ class Evaluation:
 
     def store(self) -> Evaluations:
         """Chunks are filed under all that decides their outcome, so any evaluation reuses them."""
-        settings, data = self.settings, self.subject.scored.fingerprint()
-        subject = [self.subject.fingerprint, data, settings.epsilon, settings.seed]
+        settings, data = self.settings, self.target.scored.fingerprint()
+        target = [self.target.fingerprint, data, settings.threat.key, settings.seed]
         plugins = {name: code_fingerprint(name) for name in settings.attacks if is_plugin(name)}
-        return Evaluations(self.out, subject, {"transfer": self._source_name, **plugins})
+        return Evaluations(self.out, target, {"transfer": self._source_name, **plugins})
 
     def added(self, store: Evaluations) -> list[Chunk]:
         """What signs of masked gradients call for, once the other `chunks` are in the `store`."""
@@ -115,21 +116,21 @@ class Evaluation:
             return []
         done = {*asked, "square"} if "autoattack" in asked else asked
         attacks = (name for name in checks.FOR_MASKED_GRADIENTS if name not in done)
-        return chunks_for(attacks, min(map(len, asked.values())), self.context.site.device)
+        return chunks_for(attacks, min(map(len, asked.values())), self.context.hardware.device)
 
     def task(self, chunk: Chunk, transfer: str) -> AttackChunk:
         settings = self.settings
-        return AttackChunk(self.subject.network, settings.epsilon, settings.seed, chunk, transfer)
+        return AttackChunk(self.target.network, settings.threat, settings.seed, chunk, transfer)
 
     @property
     def illustration(self) -> Path:
         images = self.images[:ILLUSTRATED_IMAGES].fingerprint()
-        key = short_hash([self.subject.fingerprint, images, self.settings.epsilon])
+        key = short_hash([self.target.fingerprint, images, self.settings.threat.key])
         return self.out / "evaluations" / f"illustration-{key}.safetensors"
 
     @property
     def illustrating(self) -> Illustrate:
-        return Illustrate(self.subject.network, self.settings.epsilon)
+        return Illustrate(self.target.network, self.settings.threat)
 
     @cached_property
     def _source_name(self) -> str | None:
@@ -143,11 +144,11 @@ class Evaluation:
 
     def transfer_source(self) -> tuple[MakeTransferImages | AttackStoredSource, Arrays]:
         """A stored model, or one that learns from this model's training images, at its size."""
-        model, settings, arrays = self.subject.stored, self.settings, self.images.arrays("test")
+        model, settings, arrays = self.target.stored, self.settings, self.images.arrays("test")
         if settings.transfer_from:
             source = StoredModel.open(settings.transfer_from)
             network = StoredNetwork(source.card.blueprint, source.weights)
-            return AttackStoredSource(network, settings.epsilon), arrays
+            return AttackStoredSource(network, settings.threat), arrays
         if model is None:
             raise InputError(
                 "a model from elsewhere needs --transfer-from, or the attack substitute"
@@ -155,52 +156,38 @@ class Evaluation:
         changes = {"epsilon": settings.epsilon, "seed": settings.seed}
         trained, card = checked(RetrainSettings, model.card.settings | changes), model.card
         train = own_images(model, self.context.dataset, "train")
-        job = Job.of(card.blueprint.architecture, trained, train, len(card.classes))
-        return MakeTransferImages.beside(job, settings, "test"), train.arrays("train") | arrays
+        spec = TrainSpec.of(card.blueprint.architecture, trained, train, len(card.classes))
+        return MakeTransferImages.beside(spec, settings, "test"), train.arrays("train") | arrays
 
     @property
     def transfer_file(self) -> Path:
         """A model's two checkpoints share it."""
-        settings, model = self.settings, self.subject.stored
-        subject = [self._source_name, settings.epsilon, settings.seed, self.images.fingerprint()]
-        key = short_hash([subject, model.card.settings if model else None])
+        settings, model = self.settings, self.target.stored
+        target = [self._source_name, settings.threat.key, settings.seed, self.images.fingerprint()]
+        key = short_hash([target, model.card.settings if model else None])
         return self.out / "evaluations" / f"transfer-{key}.safetensors"
 
-    def publish(self, store: Evaluations) -> dict[str, Any]:
-        settings, subject = self.settings, self.subject
+    def publish(self, store: Evaluations) -> EvaluationResult:
+        settings, target = self.settings, self.target
         asked, added = store.outcomes(self.asked), store.outcomes(self.added(store))
         within = [chunk for chunk in self.checks if chunk.scale <= 1 and chunk.attack != UNBOUNDED]
-        result = {
-            "format": FORMAT,
-            "model": subject.name,
-            "epsilon": settings.epsilon,
-            "checkpoint": settings.checkpoint if subject.stored else None,
-            "split": settings.split,
-            "restarts": settings.restarts,
-            **accuracy_figures(
-                asked, added, store.outcomes(within), self.images.labels, subject.classes
-            ),
-            **self._checked(store),
-            "autoattack_version": (
-                autoattack_version(len(subject.classes)) if "autoattack" in asked else None
-            ),
-            "transfer_source": self._source_name,
-            "seed": settings.seed,
-            "weights": subject.fingerprint,
-            "dataset": settings.dataset,
-            "image_size": settings.image_size,
-            "transfer_from": settings.transfer_from and str(settings.transfer_from),
-            "data": self.images.fingerprint(),
-            "hardware": self.context.site.describe(),
-            "libraries": library_versions(),
-        }
+        labels, checked = self.images.labels, store.outcomes(self.checks)
+        version = autoattack_version(len(target.classes)) if "autoattack" in asked else None
+        summary = checks.summary(checked, asked, self.checks, settings.epsilon) if checked else None
+        repeated = {"epsilon", "split", "restarts", "seed", "dataset", "image_size"}
+        result = EvaluationResult(
+            self.out,
+            **vars(accuracy_figures(asked, added, store.outcomes(within), labels, target.classes)),
+            **settings.model_dump(mode="json", include={*repeated, "transfer_from"}),
+            model=target.name,
+            checkpoint=settings.checkpoint if target.stored else None,
+            checks=summary,
+            illustration=self.illustration.relative_to(self.out).as_posix() if checked else None,
+            autoattack_version=version,
+            transfer_source=self._source_name,
+            weights=target.fingerprint,
+            data=self.images.fingerprint(),
+            hardware=self.context.hardware.describe(),
+            libraries=library_versions(),
+        )
         return store.publish(result, asked | added, self.images)
-
-    def _checked(self, store: Evaluations) -> dict[str, Any]:
-        if not self.checks:
-            return {"checks": None, "illustration": None}
-        outcomes = store.outcomes(self.checks), store.outcomes(self.asked)
-        return {
-            "checks": checks.summary(*outcomes, self.checks, self.settings.epsilon),
-            "illustration": self.illustration.relative_to(self.out).as_posix(),
-        }

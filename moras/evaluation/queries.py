@@ -27,7 +27,7 @@ class Queried(nn.Module):
         return logits
 
     def _converted(self, x: Tensor, logits: Tensor) -> Callable[[Tensor], Tensor]:
-        from moras.deployment.converting import on_onnxruntime, to_onnx, to_program  # slow
+        from search_spaces.converting import on_onnxruntime, to_onnx, to_program
 
         with (
             suppress(Exception),

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fpbetter import Images, outcomes, transfer_images
+from fpbetter import Images, Threat, outcomes, transfer_images
 from fpbetter.landscape import loss_landscape
 from fpbetter.runtime import derive_seed, evaluating
-from fpbetter.scoring import adversarial_images, predictions, scoring_batch_size
+from fpbetter.scoring import adversarial_images, is_slow, predictions, scoring_batch_size
 from moras.evaluation.checks import PGD
-from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk, is_slow
+from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk
 from moras.evaluation.networks import Network, StoredNetwork
 from moras.evaluation.queries import Queried
 from moras.workers.pool import Worker
@@ -26,11 +26,11 @@ class AttackStoredSource:
     """The transfer attack's images, from a model that is already trained."""
 
     network: Network
-    epsilon: float
+    threat: Threat
 
     def __call__(self, worker: Worker) -> NDArray[np.float32]:
         model = self.network.new_model(worker.device)
-        return transfer_images(model, worker.images("test"), self.epsilon).numpy()
+        return transfer_images(model, worker.images("test"), self.threat).numpy()
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,22 @@ class Illustrate:
     """The loss landscape, and a few images before and after an attack."""
 
     network: Network
-    epsilon: float
+    threat: Threat
 
     def __call__(self, worker: Worker) -> dict[str, NDArray[Any]]:
         model = self.network.new_model(worker.device)
         images = worker.images("test")[:ILLUSTRATED_IMAGES].to(worker.device)
         x, labels = images.floats(), images.labels
         with evaluating(model, seed=0):
-            attacked = adversarial_images(model, x, labels, PGD, self.epsilon)
+            attacked = adversarial_images(model, x, labels, PGD, self.threat)
         before, after = (predictions(model, Images(p, labels)) for p in (x, attacked))
         right = before == labels.cpu()
         # First those that the attack turned, then those that withstood it.
         rows = (right.int() + (right & (after != before))).argsort(descending=True, stable=True)
-        parts = {
-            "clean": x,
-            "attacked": attacked,
-            "labels": labels,
-            "before": before,
-            "after": after,
-        }
+        parts = {"clean": x, "attacked": attacked, "labels": labels}
+        parts |= {"before": before, "after": after}
         parts = {name: part.cpu()[rows[:EXAMPLES]] for name, part in parts.items()}
-        parts["losses"] = loss_landscape(model, images, self.epsilon)
+        parts["losses"] = loss_landscape(model, images, self.threat)
         return {name: part.contiguous().numpy() for name, part in parts.items()}
 
 
@@ -67,7 +62,7 @@ class AttackChunk:
     """Whether each test image of a chunk withstands one attack, or is right clean."""
 
     network: Network
-    epsilon: float
+    threat: Threat
     seed: int
     chunk: Chunk
     transfer: str  # the name of the shared array with this model's transferred images
@@ -96,7 +91,7 @@ class AttackChunk:
             model,
             worker.images("test")[rows],
             [] if chunk.attack == "clean" else [chunk.attack],
-            self.epsilon * chunk.scale,
+            self.threat.scaled(chunk.scale),
             seed=derive_seed(self.seed, chunk.start),
             transferred=None if transferred is None else torch.from_numpy(transferred[rows]),
             restarts=chunk.restarts,

@@ -1,1 +1,1 @@
-"""The folders and files that commands leave behind."""
+"""Atomic files, journals, and the folders that commands leave behind."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from moras.errors import InputError, RunError
 
-FORMAT = 1
+FORMAT = 2
 
 
 @contextmanager

@@ -5,35 +5,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from filelock import FileLock, Timeout
 
-from moras.config import DEFAULT_PRESETS, SECTIONS, Request, Section, Values, preset_values
 from moras.errors import InputError
-from moras.parsing import DATASETS
-from moras.settings import CHANGEABLE, Testing
-from moras.storage.files import FORMAT, read_versioned, short_hash, write_json, writing
+from moras.settings.declarations import (
+    COMMANDS,
+    SearchSettings,
+)
+from moras.settings.parsing import DATASETS
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import Values
+from moras.storage.files import FORMAT, read_versioned, write_json, writing
 
 Kind = Literal["search", "model", "calibration", "tuning", "comparison"]
-SECTION_OF: dict[Kind, Section] = {
-    "search": "search",
-    "model": "retrain",
-    "calibration": "search",
-    "tuning": "tune",
-    "comparison": "compare",
-}
-# Besides those that may always change. A model may be evaluated in many ways, and a grid may grow.
-EVALUATION_SETTINGS = {*Testing.model_fields, "transfer_epochs", "transfer_source"}
-FREE_SETTINGS = {
-    "model": EVALUATION_SETTINGS,
-    "tuning": {"leaders", "repeats", "autoattack_images"},
-    "comparison": {*EVALUATION_SETTINGS, "seeds", "landscape"},
-}
+COMMAND_OF = {"search": "search", "model": "retrain", "tuning": "tune", "comparison": "compare"}
+SETTINGS_OF = {kind: COMMANDS[COMMAND_OF.get(kind, "search")] for kind in get_args(Kind)}
 
 RUNS = Path("runs")
+REPORT_FILE = "report.html"
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack", "scikit-learn", "optuna")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
@@ -47,38 +41,36 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def _binding(kind: Kind, values: Values) -> Values:
+@cache
+def _free_names(kind: Kind) -> set[str]:
+    if kind in ("search", "calibration"):  # a run's models have folders of their own
+        return {*names_in(COMMANDS["run"], Scope.RESUMABLE), "retrain"}
+    return names_in(SETTINGS_OF[kind], Scope.RESUMABLE | Scope.EVALUATION)
+
+
+def binding(kind: Kind, values: Values) -> Values:
     """The settings that decide what a folder holds."""
-    free = {*CHANGEABLE, "retrain", *FREE_SETTINGS.get(kind, ())}
-    return {name: value for name, value in values.items() if name not in free}
+    return {name: value for name, value in values.items() if name not in _free_names(kind)}
 
 
-def _may_move(name: str, *values: Any) -> bool:
-    """Of a path, the content is compared instead."""
+def differences(kind: Kind, record: Values, settings: Values) -> dict[str, tuple[Any, Any]]:
+    """The stored and the asked value of each setting in which a folder differs from `settings`."""
+    stored = record["settings"]
+    if kind == "comparison":  # which stores only what was given
+        unset = dict.fromkeys([*stored, *settings], "unset")
+        stored, settings = unset | stored, unset | settings
+    stored = _defaults(kind) | stored  # for settings that came after the folder
+    return {n: (stored[n], v) for n, v in binding(kind, settings).items() if stored[n] != v}
+
+
+@cache
+def _defaults(kind: Kind) -> Values:
+    return SETTINGS_OF[kind]().model_dump(mode="json")
+
+
+def is_path(name: str, values: tuple[Any, Any]) -> bool:
     is_own_data = name == "dataset" and not any(value in DATASETS for value in values)
-    return is_own_data or name in ("data_dir", "table")
-
-
-def nested_name(kind: Kind, dataset: str, request: Request) -> str:
-    """Within a folder that already fixes the data, wherever that has moved."""
-    given, is_own = request.given | {"data_dir": None}, dataset not in DATASETS
-    unplaced = {name: value for name, value in given.items() if name != "dataset"}
-    return default_name(kind, "own" if is_own else dataset, Request(request.presets, unplaced))
-
-
-def default_name(kind: Kind, dataset: str, request: Request) -> str:
-    """A setting that only spells out a default, and that no preset changes, is not part of it."""
-    section = SECTION_OF[kind]
-    model = SECTIONS[section]
-    in_presets = preset_values([*DEFAULT_PRESETS, *request.presets], model, section)
-    plain = {n: field.default for n, field in model.model_fields.items() if n not in in_presets}
-    given = {
-        name: value
-        for name, value in _binding(kind, request.given).items()
-        if (name != "dataset" or value not in DATASETS) and (name, value) not in plain.items()
-    }
-    suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
-    return f"{kind}-{dataset}{suffix}"
+    return is_own_data or name in names_in(SearchSettings, Scope.PATH)
 
 
 def check_writable(path: Path) -> None:
@@ -110,7 +102,7 @@ class Origin:
     """What a folder's results come from."""
 
     presets: tuple[str, ...]
-    base: Values  # the defaults and presets as they were, so that a new release changes no run
+    base: Values
     settings: Values
     data: str
 
@@ -136,18 +128,16 @@ class RunFolder:
 
     def check_settings(self, settings: Values) -> None:
         check_writable(self.path)
-        stored = (self.record() or {}).get("settings", {})
-        if stored and self.kind == "comparison":  # which stores only what was given
-            unset = dict.fromkeys([*stored, *settings], "unset")
-            stored, settings = unset | stored, unset | settings
-        differences = [
-            f"{name.replace('_', '-')} {stored[name]}, not {value}"
-            for name, value in _binding(self.kind, settings).items()
-            if not _may_move(name, value, stored.get(name)) and stored.get(name, value) != value
+        record = self.record()
+        found = differences(self.kind, record, settings) if record else {}
+        changed = [
+            f"{name.replace('_', '-')} {values[0]}, not {values[1]}"
+            for name, values in found.items()
+            if not is_path(name, values)
         ]
-        if differences:
+        if changed:
             raise InputError(
-                f"{self.path} was made with {'; '.join(differences)}. Choose another --out"
+                f"{self.path} was made with {'; '.join(changed)}. Choose another --out"
             )
 
     def check(self, origin: Origin) -> None:
@@ -179,7 +169,7 @@ class RunFolder:
             settings = origin.settings
             if "retrain" in record.get("settings", {}):
                 settings = record["settings"] | settings
-            write_json(self.path / "run.json", record | {"settings": settings})
+            write_json(self.path / "run.json", record | {"format": FORMAT, "settings": settings})
             write_json(self.path / "settings.json", settings)
             yield
 
@@ -188,3 +178,12 @@ class RunFolder:
         if record and finished != bool(record["finished"]):
             when = datetime.now(UTC).isoformat() if finished else None
             write_json(self.path / "run.json", record | {"finished": when})
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+
+    @property
+    def report(self) -> Path:
+        return self.folder / REPORT_FILE

@@ -1,52 +1,51 @@
-"""A search's record of truth: genes when they are asked for, and results when they finish."""
+"""The record of truth: each training when it is asked for, and its result when it ends."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
 
-from moras.errors import InputError
+from pydantic import TypeAdapter
+
+from moras.errors import InputError, one_line
 from moras.storage.files import Lines
-from search_spaces import Genes
+
+R = TypeVar("R")
 
 
-@dataclass(frozen=True)
-class Candidate:
-    index: int
-    genes: Genes
-    status: str  # "ok", or why it is unfit or failed
-    accuracy: dict[str, float]
-    parameters: int | None
-    seconds: float
-    repeat: int = 0  # how many earlier candidates have these genes
+class Journal(Generic[R]):
+    FILE: ClassVar[str]
+    RESULT: ClassVar[Any]  # a dataclass
+    KEY: ClassVar[str] = "index"  # the field that names a result
+    REQUEST: ClassVar[str] = ""  # the field that says what was trained, if a strategy chose that
 
-    @property
-    def fit(self) -> bool:
-        return self.status == "ok"
-
-
-class Journal:
     def __init__(self, folder: Path) -> None:
-        # In this order, since a report reads them while a search adds to both.
-        self._finished = Lines(folder / "candidates.jsonl")
-        self._asked = Lines(folder / "asked.jsonl")
+        # In this order, since a report reads them while a command adds to both.
+        self._finished, self._asked = Lines(folder / self.FILE), Lines(folder / "asked.jsonl")
         try:
-            self.results = {
-                line["index"]: Candidate(**line | {"genes": tuple(line["genes"])})
-                for line in self._finished.values
-            }
-            self.asked: list[Genes] = [tuple(line["genes"]) for line in self._asked.values]
-        except (KeyError, TypeError) as error:
-            raise InputError(f"the journal in {folder} is damaged: {error!r}") from None
-        for index, candidate in self.results.items():
-            if self.asked[index : index + 1] != [candidate.genes]:
-                raise InputError(f"asked.jsonl in {folder} lacks the genes of candidate {index}")
+            results = map(TypeAdapter(self.RESULT).validate_python, self._finished.values)
+            self.results: dict[Any, R] = {getattr(result, self.KEY): result for result in results}
+            requests = (line[self.REQUEST] for line in self._asked.values)
+            self.asked: list[Any] = [tuple(r) if isinstance(r, list) else r for r in requests]
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"the journal in {folder} is damaged ({one_line(error)})") from None
+        for i, result in self.results.items():
+            if self.REQUEST and self.asked[i : i + 1] != [getattr(result, self.REQUEST)]:
+                raise InputError(f"asked.jsonl in {folder} lacks the {self.REQUEST} of number {i}")
+        self._prefix: list[R] = []
 
-    def ask(self, genes: Genes) -> None:
-        self._asked.append({"index": len(self.asked), "genes": genes})
-        self.asked.append(genes)
+    def ask(self, request: Any) -> None:
+        self._asked.append({"index": len(self.asked), self.REQUEST: request})
+        self.asked.append(request)
 
-    def tell(self, candidate: Candidate) -> None:
-        self._finished.append(asdict(candidate))
-        self.results[candidate.index] = candidate
+    def tell(self, result: Any) -> None:
+        self._finished.append(asdict(result))
+        self.results[getattr(result, self.KEY)] = result
 
-    def in_order(self) -> list[Candidate]:
-        return [self.results[index] for index in sorted(self.results)]
+    def first(self, count: int) -> list[R] | None:
+        """The first `count` results, once they are all there. Every choice is made from such."""
+        while len(self._prefix) in self.results:
+            self._prefix.append(self.results[len(self._prefix)])
+        return self._prefix[: max(0, count)] if count <= len(self._prefix) else None
+
+    def in_order(self) -> list[R]:
+        return [self.results[key] for key in sorted(self.results)]

@@ -17,13 +17,13 @@ from sqlalchemy import URL
 from fpbetter import Recipe
 from fpbetter.methods.subnetworks import default_step_size
 from fpbetter.runtime import derive_seed
-from moras.errors import InputError, RunError, one_line
-from moras.storage.files import Lines
+from moras.errors import RunError, one_line
+from moras.storage.journal import Journal
 
 Params = dict[str, float]
 
 STUDY_FILE, STUDY_NAME = "study.db", "moras"
-RANDOM_TRIALS, FEWEST_TO_PRUNE_BY, HOPELESS_GAP = 4, 2, 0.03
+RANDOM_TRIALS, MIN_TO_PRUNE_BY, HOPELESS_GAP = 4, 2, 0.03
 STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -47,21 +47,26 @@ def epochs_in_which_mu_acts(recipe: Recipe) -> float:
 def is_hopeless(scores: Sequence[float], epochs: int, earlier: Sequence[Trial]) -> bool:
     """From half time on, if it is well behind where the median complete trial stood."""
     done, complete = len(scores), [trial for trial in earlier if trial.state == "complete"]
-    if not epochs / 2 <= done < epochs or len(complete) < FEWEST_TO_PRUNE_BY:
+    if not epochs / 2 <= done < epochs or len(complete) < MIN_TO_PRUNE_BY:
         return False
     return max(scores) < median(max(trial.scores[:done]) for trial in complete) - HOPELESS_GAP
 
 
-class Study:
+class TrialJournal(Journal[Trial]):
+    FILE, RESULT, REQUEST = "trials.jsonl", Trial, "params"
+
+
+class Study(TrialJournal):
     def __init__(self, folder: Path, recipe: Recipe, names: Sequence[str]) -> None:
+        super().__init__(folder)
         self.folder, self.seed = folder, recipe.seed
         defaults = asdict(recipe) | {"step_size": recipe.step_size or default_step_size(recipe)}
         self.default: Params = {name: defaults[name] for name in names}
         # A short training needs a larger mu to move p_min as far.
-        most_mu = min(0.5, 1 / epochs_in_which_mu_acts(recipe))
+        max_mu = min(0.5, 1 / epochs_in_which_mu_acts(recipe))
         rates = (recipe.learning_rate / 4, recipe.learning_rate * 4)
         ranges = {
-            "mu": (0, most_mu),
+            "mu": (0, max_mu),
             "p_min": (0.2, 0.9),
             "step_size": (0.5, 2),
             "learning_rate": rates,
@@ -72,19 +77,8 @@ class Study:
             )
             for name, value in self.default.items()
         }
-        self._asked, self._finished = Lines(folder / "asked.jsonl"), Lines(folder / "trials.jsonl")
-        try:
-            self.asked: list[Params] = [line["params"] for line in self._asked.values]
-            self.trials = {line["index"]: Trial(**line) for line in self._finished.values}
-        except (KeyError, TypeError) as error:
-            raise InputError(f"the journal in {folder} is damaged: {error!r}") from None
 
-    def first(self, count: int) -> list[Trial] | None:
-        """The first `count` trials, if they have all ended."""
-        indices = range(max(0, count))
-        return [self.trials[i] for i in indices] if self.trials.keys() >= set(indices) else None
-
-    def ask(self, earlier: Sequence[Trial]) -> None:
+    def ask_next(self, earlier: Sequence[Trial]) -> None:
         """The first trial is the default."""
         index, params = len(self.asked), self.default
         if index:
@@ -93,12 +87,10 @@ class Study:
             study = optuna.create_study(direction="maximize", sampler=sampler)
             study.add_trials(map(self._frozen, earlier))
             params = study.ask(self.distributions).params
-        self._asked.append({"index": index, "params": params})
-        self.asked.append(params)
+        self.ask(params)
 
-    def tell(self, trial: Trial) -> None:
-        self._finished.append(asdict(trial))
-        self.trials[trial.index] = trial
+    def tell(self, result: Trial) -> None:
+        super().tell(result)
         self.export()
 
     def export(self) -> None:
@@ -125,8 +117,8 @@ class Study:
                 storage=storage, study_name=STUDY_NAME, direction="maximize", load_if_exists=True
             )
             index = len(study.get_trials(deepcopy=False))
-            while index in self.trials:
-                study.add_trial(self._frozen(self.trials[index]))
+            while index in self.results:
+                study.add_trial(self._frozen(self.results[index]))
                 index += 1
         finally:
             storage.remove_session()

@@ -1,12 +1,14 @@
-"""The leading trials under new seeds, and whether the best of them really beats the default."""
+"""What a tuning found: its trials, its leaders, and whether the best really beats the default."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from scipy.stats import t as student
 
-from moras.tuning.study import Params
+from moras.output import terminal
+from moras.tuning.study import Params, Trial
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,54 @@ def verdict_on(leaders: list[Leader], images: int) -> Verdict:
     of_images = 1.96 * math.sqrt(default.mean * (1 - default.mean) / images)
     gain, noise = fmean(gains), max(of_seeds, of_images)
     return Verdict(ranked, images, gain, noise, within_noise=gain <= noise)
+
+
+def _values(params: dict[str, float]) -> dict[str, str]:
+    return {name: f"{value:.4g}" for name, value in params.items()}
+
+
+def trial_rows(trials: Sequence[Trial]) -> list[dict[str, str]]:
+    return [
+        {
+            "trial": str(trial.index),
+            **_values(trial.params),
+            "pgd-10": terminal.percent(trial.value),
+        }
+        | {"state": trial.state, "training": terminal.duration(trial.seconds)}
+        for trial in trials
+    ]
+
+
+def leader_rows(verdict: Verdict) -> list[dict[str, str]]:
+    return [
+        {"trial": str(leader.trial), **_values(leader.params)}
+        | {
+            "clean": terminal.percent(leader.clean),
+            "autoattack": terminal.spread(leader.autoattack),
+        }
+        | {"training": terminal.duration(leader.training_seconds)}
+        for leader in verdict.leaders
+    ]
+
+
+def leaders_heading(verdict: Verdict) -> str:
+    seeds = len(verdict.leaders[0].autoattack)
+    return f"The leaders under {seeds} new seeds; AutoAttack on {verdict.images} validation images"
+
+
+def conclusion(verdict: Verdict | None, best: dict[str, float]) -> str:
+    named = ", ".join(f"{name} {value}" for name, value in _values(best).items())
+    if verdict is None:
+        return f"Best: {named}. No trial was repeated, so its lead may be noise"
+    if verdict.leaders[0].trial == 0:
+        return f"Best: the default, {named}. Tuning gained nothing"
+    gain = f"{100 * verdict.gain:.1f} ± {100 * verdict.noise:.1f} points over the default"
+    caveat = ". That gain is within noise" if verdict.within_noise else ""
+    return f"Best: {named}, by {gain}{caveat}"
+
+
+def print_verdict(verdict: Verdict | None, best: dict[str, float]) -> None:
+    if verdict:
+        terminal.say(leaders_heading(verdict))
+        terminal.print_rows(leader_rows(verdict))
+    terminal.say(conclusion(verdict, best))

@@ -5,15 +5,16 @@ import math
 import os
 import socket
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from moras.errors import InputError, RunError, one_line
-from moras.settings import Shared
-from moras.workers.pool import Arrays, Failure, Pool, Task, Worker, perform
-from moras.workers.site import Site, Team
+from moras.settings.declarations import Shared
+from moras.workers.hardware import Allocation, Hardware
+from moras.workers.pool import Arrays, Failure, Partial, Pool, Task, Worker, perform
 
 # Ray does not tell a GPU's memory, so a small one is assumed.
 ASSUMED_GPU_BYTES = 16e9
@@ -21,26 +22,33 @@ ASSUMED_GPU_BYTES = 16e9
 _failures: list[Failure] = []  # of this worker process
 
 
-def _perform_remotely(task: Task, arrays: Arrays, device: str, threads: int) -> Any:
+def _perform_remotely(task: Task, arrays: Arrays, device: str, threads: int) -> Iterator[Any]:
     # Ray shares the arrays read-only, and no task writes to them.
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
     if _failures:  # its memory or its CUDA context may be spoilt; the pool tries the task again
         os._exit(1)
-    result = perform(task, Worker(arrays, device), threads)
-    if isinstance(result, Failure) and result.kind != "error":
-        _failures.append(result)
-    return result
+    for result in perform(task, Worker(arrays, device), threads):
+        if isinstance(result, Failure) and result.kind != "error":
+            _failures.append(result)
+        yield result
 
 
 class RayPool(Pool):
-    def __init__(self, team: Team, gpus: int, arrays: Arrays, deadline: float) -> None:
-        super().__init__(team.workers, deadline)
-        share = 1 / math.ceil(team.workers / gpus) if gpus else 0
+    def __init__(self, allocation: Allocation, gpus: int, arrays: Arrays, deadline: float) -> None:
+        super().__init__(allocation.workers, deadline)
+        share = 1 / math.ceil(allocation.workers / gpus) if gpus else 0
         # max_calls=0 keeps GPU workers warm; retries are the pool's own.
-        options = {"num_cpus": team.threads, "num_gpus": share, "max_calls": 0, "max_retries": 0}
+        options = {
+            "num_cpus": allocation.threads,
+            "num_gpus": share,
+            "max_calls": 0,
+            "max_retries": 0,
+        }
         # Ray copies the function that it is given; through a lambda, workers import the real one.
-        self.function = ray.remote(**options)(lambda *arguments: _perform_remotely(*arguments))
-        self.arguments = (ray.put(dict(arrays)), "cuda:0" if gpus else "cpu", team.threads)
+        self.function = ray.remote(**options)(
+            lambda *values: (yield from _perform_remotely(*values))
+        )
+        self.arguments = (ray.put(dict(arrays)), "cuda:0" if gpus else "cpu", allocation.threads)
         self.slots: dict[Any, int] = {}
 
     def _start(self, slot: int, task: Task) -> None:
@@ -52,7 +60,7 @@ class RayPool(Pool):
             return None
         slot = self.slots.pop(ready[0])
         try:
-            return slot, ray.get(ready[0])
+            result = ray.get(next(ready[0]))
         except RayTaskError as error:  # raised outside the task, so no candidate is to blame
             raise RunError(
                 f"a Ray node cannot run moras ({one_line(error.cause)}); "
@@ -60,13 +68,16 @@ class RayPool(Pool):
             ) from None
         except RayError as error:
             return slot, Failure(f"its Ray worker was lost ({one_line(error)})", "kill")
+        if isinstance(result, Partial):
+            self.slots[ready[0]] = slot
+        return slot, result
 
     def close(self) -> None:
         for reference in self.slots:
             ray.cancel(reference, force=True)
 
 
-class Cluster(Site):
+class Cluster(Hardware):
     def __init__(self, settings: Shared) -> None:
         if ":" in settings.device:
             raise InputError("Ray assigns the GPUs, so with --ray give --device cuda or cpu")
@@ -88,16 +99,18 @@ class Cluster(Site):
     def _gpu_bytes(self) -> float:
         return ASSUMED_GPU_BYTES
 
-    def _most_threads(self) -> int:
+    def _max_threads(self) -> int:
         return int(min(node["CPU"] for node in self.nodes if node.get("CPU")))
 
     def describe(self) -> str:
         return f"Ray, {len(self.nodes)} nodes, {self.cores} cores, {len(self.gpus)} GPUs"
 
-    def pool(self, team: Team, arrays: Arrays) -> Pool:
-        if team.threads > max(node.get("CPU", 0) for node in self.nodes):
-            raise InputError(f"OMP_NUM_THREADS is {team.threads}, more than any Ray node's cores")
-        return RayPool(team, len(self.gpus), arrays, self.deadline)
+    def pool(self, allocation: Allocation, arrays: Arrays) -> Pool:
+        if allocation.threads > max(node.get("CPU", 0) for node in self.nodes):
+            raise InputError(
+                f"OMP_NUM_THREADS is {allocation.threads}, more than any Ray node's cores"
+            )
+        return RayPool(allocation, len(self.gpus), arrays, self.deadline)
 
 
 def _join(address: str) -> None:

@@ -4,7 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -28,7 +28,9 @@ POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Worker:
-    """What a task may use. `report` takes the share of the task that is done."""
+    """What a task may use. `report` takes the share that is done of the work up to its next
+    partial result, or its end.
+    """
 
     arrays: Arrays
     device: str
@@ -46,8 +48,16 @@ class Worker:
         return Stream(read, torch.arange(len(labels)), labels)
 
 
-# A task is a picklable, pure function of its fields and the shared arrays.
+# A task is a picklable, pure function of its fields and the shared arrays. One that is a generator
+# yields partial results on its way.
 Task = Callable[[Worker], Any]
+
+
+@dataclass(frozen=True)
+class Partial:
+    """What a task yielded. It goes on running."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -68,21 +78,29 @@ class WithPlugins:
         return self.task(worker)
 
 
-def perform(task: Task, worker: Worker, threads: int) -> Any:
-    """The task's result, or a `Failure`."""
+def perform(task: Task, worker: Worker, threads: int) -> Iterator[Any]:
+    """Yields each `Partial`, and then the task's result or a `Failure`."""
     tune_process()
     torch.set_num_threads(threads)
     try:
         if worker.device.startswith("cuda:"):
             torch.cuda.set_device(worker.device)
-        return task(worker)
+        result = task(worker)
+        while isinstance(result, Generator):
+            try:
+                yield Partial(next(result))
+            except StopIteration as end:
+                result = end.value
     except Exception as error:
         text = str(error)
         if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-            return Failure(f"out of memory ({one_line(error)})", "memory")
-        return Failure(one_line(error), "crash" if "CUDA" in text else "error")
-    finally:
+            result = Failure(f"out of memory ({one_line(error)})", "memory")
+        else:
+            result = Failure(one_line(error), "crash" if "CUDA" in text else "error")
+    # After a CUDA error, this would raise too and hide the cause. That worker is ended anyway.
+    if not isinstance(result, Failure):
         release_memory()
+    yield result
 
 
 def check_machine(worker: Worker) -> None:
@@ -94,29 +112,25 @@ def check_machine(worker: Worker) -> None:
 
 
 @dataclass
-class Entry:
+class Attempt:
     key: Any
     task: Task
     failures: tuple[str, ...] = ()  # their kinds
     verdict: Failure | None = None  # the task's last failure, while the machine is being checked
+    alone: bool = False  # after two failures, in case its neighbours took the memory
     share_done: float = 0.0
 
-    @property
-    def alone(self) -> bool:
-        """After two failures it runs by itself, in case its neighbours took the memory."""
-        return len(self.failures) >= 2
-
-    def after(self, failure: Failure) -> "Entry":
+    def after(self, failure: Failure) -> "Attempt":
         """Another try or, after the last, a check that the task was to blame."""
         failures = (*self.failures, failure.kind)
         if failures.count(failure.kind) < ATTEMPTS[failure.kind]:
-            return Entry(self.key, self.task, failures, self.verdict)
+            return Attempt(self.key, self.task, failures, self.verdict, len(failures) >= 2)
         if self.verdict:
             raise RunError(
                 f"workers cannot train even a tiny network ({failure.reason}); "
                 "once that is put right, the same command continues"
             )
-        return Entry(self.key, check_machine, verdict=failure)
+        return Attempt(self.key, check_machine, verdict=failure)
 
 
 class Pool(ABC):
@@ -124,16 +138,16 @@ class Pool(ABC):
 
     def __init__(self, size: int, deadline: float = math.inf) -> None:
         self.size, self.deadline = size, deadline
-        self.running: dict[int, Entry] = {}
+        self.running: dict[int, Attempt] = {}
         self.on_wait: Callable[[], None] = lambda: None
-        self._waiting: deque[Entry] = deque()
+        self._waiting: deque[Attempt] = deque()
 
     @abstractmethod
     def _start(self, slot: int, task: Task) -> None: ...
 
     @abstractmethod
     def _wait(self, seconds: float) -> tuple[int, Any] | None:
-        """A slot whose task has ended, with its result or `Failure`."""
+        """A slot, with what `perform` yielded there."""
 
     @abstractmethod
     def close(self) -> None:
@@ -154,29 +168,37 @@ class Pool(ABC):
         return self.unfinished < self.size
 
     def under_way(self, weight: Callable[[Any], float]) -> float:
-        return sum(entry.share_done * weight(entry.key) for entry in self.running.values())
+        return sum(attempt.share_done * weight(attempt.key) for attempt in self.running.values())
 
     def submit(self, key: Any, task: Task) -> None:
-        self._waiting.append(Entry(key, task))
+        self._waiting.append(Attempt(key, task))
         self._fill_slots()
 
+    def retry_with(self, key: Any, task: Task) -> None:
+        """If that running task fails from now on, `task` is tried in its place."""
+        (slot,) = (slot for slot, attempt in self.running.items() if attempt.key == key)
+        self.running[slot] = Attempt(key, task, alone=self.running[slot].alone)
+
     def next_result(self) -> tuple[Any, Any]:
-        """The key of the next task to end, with its result or its final `Failure`."""
+        """A task's key, with its next `Partial`, its result or its final `Failure`."""
         while True:
-            self._fill_slots()
-            if ended := self._wait(POLL_SECONDS):
-                entry, result = self.running.pop(ended[0]), ended[1]
-                if not isinstance(result, Failure):
-                    return entry.key, entry.verdict or result
-                self._waiting.appendleft(entry.after(result))
             if time.monotonic() > self.deadline:
                 raise Stopped("the time limit", exit_code=0)
+            self._fill_slots()
+            if ended := self._wait(POLL_SECONDS):
+                slot, result = ended
+                if isinstance(result, Partial):
+                    return self.running[slot].key, result
+                attempt = self.running.pop(slot)
+                if not isinstance(result, Failure):
+                    return attempt.key, attempt.verdict or result
+                self._waiting.appendleft(attempt.after(result))
             self.on_wait()
 
     def _fill_slots(self) -> None:
         while self._waiting and len(self.running) < self.size:
             first = self._waiting[0]
-            if self.running and any(entry.alone for entry in (first, *self.running.values())):
+            if self.running and any(attempt.alone for attempt in (first, *self.running.values())):
                 return
             if first.alone:
                 self.close()  # idle workers still hold their memory
@@ -195,8 +217,6 @@ class InlinePool(Pool):
         """The work is done on waiting."""
 
     def _wait(self, seconds: float) -> tuple[int, Any] | None:
-        if time.monotonic() > self.deadline:
-            return None
         return 0, self.running[0].task(Worker({}, "cpu"))
 
     def close(self) -> None:

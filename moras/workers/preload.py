@@ -10,6 +10,3 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)  # or Ctrl-C during the imports pri
 os.environ.setdefault("GOMP_SPINCOUNT", "20000")
 
 import torch._dynamo  # noqa: E402, F401  (every optimiser imports it on first use)
-
-import moras.evaluation.tasks  # noqa: E402
-import moras.tasks  # noqa: E402, F401

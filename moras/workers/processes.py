@@ -17,6 +17,7 @@ import numpy as np
 from moras.workers.pool import POLL_SECONDS, Arrays, Failure, Pool, Task, Worker, perform
 from moras.workers.server import CONTEXT, starting
 
+EXIT_SECONDS = 5
 SharedArrays = dict[str, tuple[Any, str, tuple[int, ...]]]
 
 
@@ -55,7 +56,8 @@ def _serve(pipe: Connection, shared: SharedArrays, device: str, threads: int) ->
     worker = Worker({name: _view(*parts) for name, parts in shared.items()}, device, report)
     with suppress(EOFError, ConnectionError):
         while True:
-            pipe.send(("result", perform(pipe.recv(), worker, threads)))
+            for result in perform(pipe.recv(), worker, threads):
+                pipe.send(("result", result))
 
 
 class ProcessPool(Pool):
@@ -80,7 +82,7 @@ class ProcessPool(Pool):
         for slot in self.running.keys() - self.workers.keys():
             return slot, Failure("its worker could not be started", "kill")
         ready = wait([self.workers[slot][1] for slot in self.running], seconds)
-        for slot, entry in self.running.items():
+        for slot, attempt in self.running.items():
             pipe = self.workers[slot][1]
             if pipe not in ready:
                 continue
@@ -89,7 +91,7 @@ class ProcessPool(Pool):
             except (EOFError, OSError):
                 return slot, self._death(slot)
             if kind == "progress":
-                entry.share_done = value
+                attempt.share_done = value
                 continue
             if isinstance(value, Failure):
                 self._end(slot)  # its memory or its CUDA context may be spoilt
@@ -108,9 +110,11 @@ class ProcessPool(Pool):
 
     def _end(self, slot: int) -> None:
         process, pipe = self.workers.pop(slot)
+        pipe.close()
+        # An idle worker then leaves by itself, and frees the semaphores that its libraries made.
+        process.join(0 if slot in self.running else EXIT_SECONDS)
         process.kill()
         process.join()
-        pipe.close()
 
     def close(self) -> None:
         for slot in list(self.workers):

@@ -14,7 +14,9 @@ CONTEXT = multiprocessing.get_context("forkserver")
 @contextmanager
 def starting() -> Iterator[None]:
     """Hides the user's script, which a new process would otherwise run again."""
-    CONTEXT.set_forkserver_preload(["moras.workers.preload"])
+    CONTEXT.set_forkserver_preload(
+        ["moras.workers.preload", "moras.evaluation.tasks", "moras.training.task"]
+    )
     script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield

@@ -9,14 +9,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from fpbetter import Images, Recipe, SkippableBlock, Stream, Trainer, train
-from fpbetter.averaging import Average
+from fpbetter.ema import EMA
 from fpbetter.landscape import loss_landscape
 from fpbetter.methods import METHODS
 from fpbetter.methods.step import Step
 from fpbetter.methods.thinning import keep_by_size
 from fpbetter.muon import Muon
 from fpbetter.sampler import Sampler
-from moras.storage.checkpoint import pack, unpack
+from fpbetter.state import pack, unpack
 from search_spaces import Blueprint, build, find_architecture
 
 EPSILON = 0.1
@@ -44,7 +44,7 @@ class Watched:
     def step(self, index=0, progress=0.0):
         """The perturbation in each pass."""
         self.inputs.clear()
-        parts = (self.model, self.recipe, Sampler(self.model, self.recipe), self.optimizer)
+        parts = (self.model, self.recipe.resolved, Sampler(self.model, self.recipe), self.optimizer)
         held_out = Images(self.x[:8], self.labels[:8])
         self.method.train(Step(*parts, self.memory, held_out, self.x, self.labels, index, progress))
         return [x - self.x for x in self.inputs if len(x) == len(self.x)]
@@ -229,7 +229,7 @@ def test_epsilon_ramps_up_and_the_step_size_is_a_setting():
 
 def test_the_average_forgets_the_first_weights_soon_and_then_slows_down():
     model = nn.BatchNorm1d(1)
-    average = Average(model, 0.9995)
+    average = EMA(model, 0.9995)
     model.weight.data.fill_(5), model.running_mean.fill_(5)
     for done in range(1, 11):
         average.update(done)
@@ -245,7 +245,7 @@ def test_the_averaged_weights_are_the_ones_kept(digits):
     trainer = Trainer(small_network(), digits[:128], replace(RECIPE, averaging=0.99))
     trainer.run_epoch()
     tensors, _ = trainer.state()
-    assert torch.equal(tensors["best/0.weight"], trainer.average.model[0].weight)
+    assert torch.equal(tensors["best/0.weight"], trainer.ema.model[0].weight)
     assert not torch.equal(tensors["last/0.weight"], trainer.model[0].weight)
 
 

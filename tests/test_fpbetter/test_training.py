@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from fpbetter import Epoch, Images, Recipe, SkippableBlock, Trainer, UnfitError, train, validate
-from fpbetter.fitness import class_fair_accuracy, has_collapsed
-from fpbetter.images import augment, training_batches
-from fpbetter.methods import METHODS
+from fpbetter.fitness import balanced_accuracy, has_collapsed
+from fpbetter.images import augment, epoch_batches
+from fpbetter.methods import METHODS, Method
 from fpbetter.precision import trains_in_bf16
 from fpbetter.sampler import Sampler
+from fpbetter.state import pack, unpack
 from fpbetter.training import best_epoch
 
 RECIPE = Recipe(epsilon=0.1, epochs=3, batch_size=64, schedule="triangular", crop=False, flip=False)
@@ -185,13 +186,13 @@ def test_collapse_is_found_even_when_only_fgsm_is_asked_for():
 
 def test_uneven_classes_count_equally():
     labels = torch.tensor([0] * 90 + [1] * 10)
-    assert class_fair_accuracy(labels == 0, labels) == 0.5
+    assert balanced_accuracy(labels == 0, labels) == 0.5
 
 
 @pytest.mark.parametrize(("count", "size"), [(129, 128), (3, 2), (256, 128), (5, 128)])
 def test_an_epoch_has_every_image_once_and_no_batch_of_one(count, size):
     images = Images(torch.zeros(count, 1, 2, 2, dtype=torch.uint8), torch.arange(count))
-    labels = [y for _, y in training_batches(images, size, crop=True, flip=True)]
+    labels = [images.labels[rows] for rows in epoch_batches(images, size)]
     assert sorted(torch.cat(labels).tolist()) == list(range(count))
     assert min(map(len, labels)) > 1
 
@@ -224,8 +225,8 @@ def test_normalised_images_are_refused(digits):
 
 def test_balanced_batches_draw_a_small_class_as_often_as_a_large_one():
     images = Images(torch.zeros(2000, 1, 4, 4), (torch.arange(2000) < 100).long())
-    batches = training_batches(images, 100, crop=False, flip=False, balance=True)
-    assert 900 < sum(int(labels.sum()) for _, labels in batches) < 1100
+    batches = epoch_batches(images, 100, balance=True)
+    assert 900 < sum(int(images.labels[rows].sum()) for rows in batches) < 1100
 
 
 def test_torchs_own_grouped_convolutions_never_train_in_bf16_on_a_cpu(monkeypatch):
@@ -233,3 +234,32 @@ def test_torchs_own_grouped_convolutions_never_train_in_bf16_on_a_cpu(monkeypatc
     assert trains_in_bf16(nn.Conv2d(4, 4, 3), RECIPE)
     assert not trains_in_bf16(nn.Conv2d(4, 4, 3, groups=4), RECIPE)
     assert not trains_in_bf16(nn.Conv2d(4, 4, 3), replace(RECIPE, kernels="compiled"))
+
+
+def test_a_changed_method_brings_its_own_defaults():
+    plus = replace(Recipe(), method="fp-better+")
+    assert plus.resolved == Recipe("fp-better+").resolved
+    assert (plus.resolved.optimizer, plus.resolved.label_smoothing) == ("muon", 0)
+    assert replace(plus, method="fgsm-rs").resolved.optimizer == "sgd"
+    assert replace(Recipe(optimizer="sgd"), method="fp-better+").resolved.optimizer == "sgd"
+
+
+def counting(step):
+    step.memory["history"] = step.memory["p_min"] = step.memory.get("history", 0) + 1
+    return step.learn(step.logits(step.x))
+
+
+def test_a_methods_memory_and_any_optimisers_state_survive_a_checkpoint(digits, monkeypatch):
+    monkeypatch.setitem(METHODS, "counting", Method(counting))
+
+    def with_adam(model):
+        trainer = Trainer(model, digits[:128], replace(RECIPE, method="counting"))
+        trainer.optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+        return trainer
+
+    unbroken, resumed = with_adam(own_network()), with_adam(own_network())
+    unbroken.run_epoch()
+    resumed.restore(*unpack(pack(*unbroken.state())))
+    assert resumed.run_epoch().loss == unbroken.run_epoch().loss
+    assert (len(resumed.history), resumed.memory["history"], resumed.sampler.p_min) == (2, 4, 0.5)
+    assert torch.equal(resumed.model[1].weight, unbroken.model[1].weight)

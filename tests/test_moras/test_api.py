@@ -1,3 +1,5 @@
+import base64
+import json
 import re
 import subprocess
 import sys
@@ -80,11 +82,15 @@ def test_class_names_survive_a_subset_and_pandas():
         assert Dataset(str(stored_as_npz(data)), None).classes == names
 
 
+@pytest.mark.draws
 def test_a_tuning_returns_a_config_for_retraining():
     result = moras.tune("DARTS", "digits", budget=1, epochs=3, leaders=0, train_images=256, **TINY)
     assert (result.best, result.gain) == ({"mu": 0.04}, None)
     assert "mu = 0.04" in result.config.read_text()
     assert "No trial was repeated" in result.report.read_text()
+    drawn = (result.folder / "figures/trials.svg").read_bytes()
+    assert b"validation accuracy under PGD-10" in drawn
+    assert base64.b64encode(drawn).decode() in result.report.read_text()
 
 
 @pytest.mark.parametrize(
@@ -114,3 +120,42 @@ def test_the_docs_plug_ins_run():
     Path("documented.py").write_text(code)
     result = moras.evaluate("documented:model", "digits", attacks="documented:noise", checks=False)
     assert result.accuracy["documented:noise"] < result.accuracy["clean"]
+
+
+def test_run_compare_and_calibrate_return_what_they_store():
+    quick = {"attacks": "fgsm", "epochs": 2, "train_images": 512, **TINY}
+    retrain = quick | {"checks": False}
+    del retrain["device"]
+    run = moras.run("digits", budget=1, baselines="DARTS", retrain=retrain, **quick)
+    assert [model.name for model in run.models] == [run.search.recommended.name, "DARTS"]
+    (chosen,) = (entry for entry in read(run.folder / "models.json") if entry["recommended"])
+    assert run.recommended.folder == run.folder / chosen["folder"]
+    stored = read(run.recommended.folder / "evaluation.json")
+    assert run.recommended.evaluation.accuracy == stored["accuracy"]
+
+    comparison = moras.compare("digits", arch="DARTS", seeds=0, **quick)
+    assert [row["checkpoint"] for row in comparison.rows] == ["best", "last"]
+    assert comparison.rows[0]["fgsm"] == run.models[1].evaluation.accuracy["fgsm"]
+
+    statistics = moras.calibrate("digits", references=["DARTS", "RACL"], out="c", **quick)
+    lines = map(json.loads, Path("c/networks.jsonl").read_text().splitlines())
+    errors = [1 - line["accuracy"]["fgsm"] for line in lines]
+    assert statistics["fgsm"] == pytest.approx((np.mean(errors), np.std(errors, ddof=1)))
+
+
+FORGETFUL = """
+from dataclasses import replace
+
+def train(step):
+    labels = step.labels if step.progress < 2 / 3 else (step.labels + 1) % 10
+    return replace(step, labels=labels).learn(step.logits(step.x))
+"""
+
+
+def test_the_best_epoch_is_stored_although_it_is_not_the_last():
+    Path("forgetful.py").write_text(FORGETFUL)
+    quick = {"attacks": "fgsm", "checks": False, "epsilon": 0.01}
+    model = moras.retrain("DARTS", "digits", method="forgetful:train", epochs=6, **quick, **TINY)
+    assert read(model.folder / "model.json")["epoch"] <= 4
+    last = moras.evaluate(model, checkpoint="last", **quick)
+    assert model.evaluation.accuracy["clean"] > 0.7 > 0.3 > last.accuracy["clean"]

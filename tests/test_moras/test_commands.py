@@ -20,10 +20,10 @@ from helpers import (
 )
 
 from moras import load
-from moras.config import Sources, preset_names, preset_values
 from moras.data import Dataset
-from moras.names import find_finalist
-from moras.settings import RetrainSettings, SearchSettings
+from moras.nas.names import find_finalist
+from moras.settings.declarations import RetrainSettings, SearchSettings
+from moras.settings.sources import Sources, preset_names, preset_values
 from search_spaces.genome import canonical
 
 

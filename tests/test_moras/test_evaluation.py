@@ -11,8 +11,9 @@ from scipy.stats import binomtest
 from fpbetter import outcomes
 from moras import load
 from moras.data import Dataset
-from moras.evaluation.accuracies import accuracy_figures, headline, interval
+from moras.evaluation.accuracies import accuracy_figures
 from moras.evaluation.queries import Queried
+from moras.evaluation.result import EvaluationResult, interval
 
 PLUGINS = """
 import torch
@@ -75,7 +76,7 @@ def test_intervals_are_wilsons(right, count):
 def test_the_headline_is_not_flattered_by_an_easy_subset():
     asked = {"clean": [True] * 4, "pgd": [True, True, False, False], "autoattack": [True] * 2}
     result = accuracy_figures(asked, {}, {}, torch.tensor([0, 1, 0, 1]).numpy(), "ab")
-    assert (result["worst_case"], headline(result).share, headline(result).images) == (1, 0.5, 4)
+    assert (result.worst_case, result.headline.share, result.headline.images) == (1, 0.5, 4)
 
 
 def test_a_sound_model_passes_its_checks(finished_model):
@@ -195,4 +196,5 @@ def test_what_a_check_broke_counts_in_the_headline(moras, finished_model):
     words = ["--attacks", "square-1", "--test-images", 48, "--epsilon", 0.15, "--out", "e"]
     moras("evaluate", finished_model, *words)
     result = read("e/evaluation.json")
-    assert headline(result).share <= result["checks"]["accuracy"]["pgd-20"] < result["worst_case"]
+    headline = EvaluationResult.read(Path("e")).headline
+    assert headline.share <= result["checks"]["accuracy"]["pgd-20"] < result["worst_case"]

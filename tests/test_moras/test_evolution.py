@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from pymoo.indicators.hv import HV
 
-from moras.evolution.archive import archive_of
-from moras.evolution.domain import Domain
-from moras.evolution.improvement import expected_improvement
-from moras.evolution.objectives import DEVIATION_FLOOR, Objectives
-from moras.evolution.predictor import predict, standardised
-from moras.evolution.scheduler import schedule
-from moras.evolution.strategies import STRATEGIES, Nsga2
-from moras.settings import SearchSettings
-from moras.storage.journal import Candidate, Journal
+from moras.nas.archive import archive_of
+from moras.nas.candidates import Candidate, SearchJournal
+from moras.nas.domain import Domain
+from moras.nas.objectives import DEVIATION_FLOOR, Objectives
+from moras.nas.predictor import expected_improvement, predict, standardised
+from moras.nas.scheduler import schedule
+from moras.nas.strategies import STRATEGIES, Nsga2
+from moras.settings.declarations import SearchSettings
+from moras.training.task import Trained
 from moras.workers.pool import Failure, Pool
 from search_spaces import Space, find_space
 
@@ -29,20 +29,19 @@ def changed(**values):
 @pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)
-    monkeypatch.setattr("moras.evolution.strategies.OFFSPRING", 40)  # and little for the breeding
+    monkeypatch.setattr("moras.nas.strategies.OFFSPRING", 40)  # and little for the breeding
 
 
 def candidate(index, clean, pgd, status="ok", genes=None):
     return Candidate(index, genes or (index,) * 32, status, {"clean": clean, "pgd": pgd}, 1, 0)
 
 
-def toy_task(index, genes, repeat):
+def toy_task(genes, repeat):
     """Larger operation numbers are better, and one genome in eight fails."""
     if sum(genes) % 8 == 0:
         return Failure("boom")
-    return candidate(
-        index, np.mean(genes[0:16:2]) / 8 - repeat / 100, np.mean(genes[16::2]) / 8, genes=genes
-    )
+    clean, pgd = np.mean(genes[0:16:2]) / 8 - repeat / 100, np.mean(genes[16::2]) / 8
+    return Trained("ok", {"clean": clean, "pgd": pgd}, 1, 0)
 
 
 class SimulatedPool(Pool):
@@ -67,7 +66,7 @@ class SimulatedPool(Pool):
 
 
 def search(folder, name, budget, pool, settings=SETTINGS, stop_after=None, domain=None, first=()):
-    journal, domain = Journal(folder), domain or Domain(SPACE)
+    journal, domain = SearchJournal(folder), domain or Domain(SPACE)
     strategy = STRATEGIES[name](settings.model_copy(update={"budget": budget}), domain.space)
     list(islice(schedule(strategy, domain, journal, pool, toy_task, first), stop_after))
     return journal.in_order()
@@ -87,7 +86,7 @@ def test_workers_restarts_and_extension_change_no_candidate(name, tmp_path):
 
 def test_a_resumed_search_trains_the_stored_genes_whatever_it_would_ask_now(tmp_path):
     search(tmp_path, "random", 8, SimulatedPool(8), stop_after=1)
-    asked, other = Journal(tmp_path).asked, changed(seed=9)
+    asked, other = SearchJournal(tmp_path).asked, changed(seed=9)
     assert [c.genes for c in search(tmp_path, "random", 8, SimulatedPool(2), other)] == asked
 
 
@@ -95,7 +94,7 @@ def test_a_resumed_search_trains_the_stored_genes_whatever_it_would_ask_now(tmp_
     ("name", "workers"), [("surrogate", 8), ("random", 8), ("random", 32), ("random", 128)]
 )
 def test_workers_stay_busy_under_the_default_lag(name, workers, tmp_path):
-    pool, settings = SimulatedPool(workers), changed(lag=None).with_defaults(workers)
+    pool, settings = SimulatedPool(workers), changed(**SETTINGS.defaults(workers))
     search(tmp_path, name, 20 * workers, pool, settings)
     assert pool.busy / (pool.now * workers) >= 0.85
 

@@ -72,7 +72,7 @@ def test_streaming_changes_no_result(moras, tiny):
 
 
 def test_files_are_decoded_once_until_one_changes(tiny, monkeypatch):
-    monkeypatch.setattr("moras.data.cache.FEWEST_FILES", 1)
+    monkeypatch.setattr("moras.data.cache.MIN_FILES", 1)
     before = Dataset("tiny-imagenet", None).available.fingerprint()
     with monkeypatch.context() as patch:
         patch.delattr("moras.data.decoding.decode_all")

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from moras.data import Dataset
 from moras.data.decoding import Sizing, decode
-from moras.parsing import dataset_label
+from moras.settings.parsing import dataset_label
 
 PIXELS, LABELS = coloured_images(90, seed=0, size=8)
 RGB = PIXELS[0]
@@ -24,7 +24,7 @@ def opened(path="own", *rest):
 
 
 def everything(dataset):
-    split = dataset.split(None, dataset.most_val_images)
+    split = dataset.split(None, dataset.max_val_images)
     return dataset.classes, split.fingerprint(), dataset.test.fingerprint()
 
 
@@ -148,7 +148,7 @@ def test_given_splits_are_kept_and_labels_follow_names():
     shutil.copy("own/test/class01/1.png", "own/Train/class01/copy.png")
     Path("own/test").rename("own/seg_test_set")
     dataset = opened()
-    split = dataset.split(None, dataset.most_val_images)
+    split = dataset.split(None, dataset.max_val_images)
     assert (len(split.train), len(split.val), len(dataset.test), split.kept_out) == (60, 15, 10, 2)
     assert dataset.classes == ["class00", "class01", "é"]
     assert np.array_equal(dataset.test.pixels.mean((2, 3)).argmax(1), dataset.test.labels)
@@ -163,7 +163,7 @@ def test_a_thousand_classes_all_keep_training_images():
     labels = np.repeat(np.arange(1000), np.arange(1000) % 5 + 1)
     np.savez("own.npz", images=coloured_images(len(labels), 0, size=4)[0], labels=labels)
     dataset = opened("own.npz")
-    assert len(set(dataset.split(None, dataset.most_val_images).train.labels)) == 1000
+    assert len(set(dataset.split(None, dataset.max_val_images).train.labels)) == 1000
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_a_mistake_in_a_folder_is_named_before_any_training(own, refused, damage
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("limit", "most"), [("MOST_IMAGES", 89), ("MOST_CLASSES", 2)])
+@pytest.mark.parametrize(("limit", "most"), [("MAX_IMAGES", 89), ("MAX_CLASSES", 2)])
 def test_a_folder_past_a_limit_is_refused_unread(own, refused, monkeypatch, limit, most):
     monkeypatch.setattr(f"moras.data.folders.{limit}", most)
     monkeypatch.delattr("moras.data.decoding.opened")

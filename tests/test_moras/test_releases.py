@@ -1,6 +1,8 @@
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -9,11 +11,14 @@ import torch
 from helpers import ROOT, candidates, read
 
 from moras import load
-from moras.config import preset_names
+from moras.comparison.grid import Grid
 from moras.data import Dataset
+from moras.settings.declarations import COMMANDS
+from moras.settings.sources import Sources, preset_names, preset_values
 from moras.storage.files import FORMAT
 
-STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)]
+STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)][:1]
+PINNED = read(ROOT / "tests/stored/paper-presets.json")
 
 
 @pytest.mark.parametrize("stored", STORED)
@@ -46,12 +51,59 @@ def test_a_stored_checkpoint_continues(stored, moras):
     assert next(losses) == pytest.approx(next(losses), rel=0.1)
 
 
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    """A stopped and a finished folder of each long command, with the commands that made them."""
+    folder = tmp_path_factory.mktemp("stored")
+    with tarfile.open(STORED[0] / "commands.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def finished_work(folder):
+    files = ("*.jsonl", "model.safetensors", "history.json")
+    return {path: path.read_bytes() for name in files for path in Path(folder).rglob(name)}
+
+
+@pytest.mark.parametrize("state", ["stopped", "finished"])
+@pytest.mark.parametrize(
+    "case",
+    [f"digits/{name}" for name in COMMANDS] + ["folder/run", "folder/compare"],
+)
+def test_a_command_of_the_first_release_repeats_no_work(
+    case, state, first_release, moras, monkeypatch
+):
+    monkeypatch.chdir(first_release / case / state)
+    words, (folder,) = read(first_release / "commands.json")[case], Path("runs").iterdir()
+    if case.startswith("folder"):  # its images have moved since
+        words = [*words, "--dataset", first_release / "images", "--out", folder]
+    before, folders = finished_work(folder), set(Path().rglob("run.json"))
+    said = moras(*words).err
+    after = finished_work(folder)
+    assert set(Path().rglob("run.json")) == folders or (case, state) == ("digits/tune", "stopped")
+    assert all(after[path].startswith(content) for path, content in before.items())
+    assert (after == before) == (state == "finished")
+    assert not re.search(r"(MORNet-\w+-1|trial 0|trial 1) epoch 1/", said)
+
+
+@pytest.mark.parametrize("name", sorted(PINNED.keys() - {"search", "retrain"}))
+def test_the_papers_presets_stay_the_papers(name):
+    for stage in ("search", "retrain"):
+        kind, pinned = COMMANDS[stage], PINNED[stage] | PINNED[name][stage]
+        resolved = kind(**preset_values([name], kind, stage)).model_dump(mode="json")
+        assert resolved == kind().model_dump(mode="json") | pinned
+    if "rows" in PINNED[name]:
+        rows = Grid.read(Sources.read([name], {})).rows
+        own = [row.settings | ({"search": row.search} if row.search else {}) for row in rows]
+        assert own == PINNED[name]["rows"]
+
+
 def test_the_wheel_carries_the_presets_and_the_finalists(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("site")
-    script = "from moras.config import *; print(CONFIGS, preset_names())"
+    script = "from moras.settings.sources import *; print(CONFIGS, preset_names())"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd="site", text=True)
     assert printed == f"{tmp_path}/site/moras/presets {preset_names()}\n"
     assert Path("site/moras/presets/finalists/cifar10/finalists.json").exists()

@@ -44,12 +44,12 @@ def test_the_page_needs_no_network_and_shows_names_as_text(own_run, width):
 
 def test_a_run_sets_baselines_beside_finalists_and_chooses_on_validation(own_run):
     run, _ = own_run
-    lineup = read(run / "models.json")
-    assert [(e["name"], e["role"]) for e in lineup][-1] == ("AdvRush", "baseline")
-    cards = [read(run / entry["folder"] / "model.json") for entry in lineup]
+    leaderboard = read(run / "models.json")
+    assert [(e["name"], e["role"]) for e in leaderboard][-1] == ("AdvRush", "baseline")
+    cards = [read(run / entry["folder"] / "model.json") for entry in leaderboard]
     assert len({str({**card["training"], "seed": 0}) for card in cards}) == 1
     merits = [card["validation"]["clean"] + card["validation"]["pgd-10"] for card in cards]
-    assert [entry["recommended"] for entry in lineup].index(True) == merits.index(max(merits))
+    assert [entry["recommended"] for entry in leaderboard].index(True) == merits.index(max(merits))
     assert "from the best baseline (AdvRush)" in page_text(run)
     names = {"cells", "curves", "epsilon", "examples", "fronts", "hypervolume", "landscape"}
     for suffix in ("svg", "pdf"):
@@ -101,11 +101,11 @@ def test_a_stopped_search_leaves_a_report(moras):
 def test_a_finished_run_keeps_its_figures_and_models_through_later_work(moras, own_run):
     run = Path(shutil.copytree(own_run[0], "r"))
     moras("report", run)
-    page, lineup = page_text(run), read(run / "models.json")
+    page, leaderboard = page_text(run), read(run / "models.json")
     moras("evaluate", run, "--epsilon", 0.5, "--attacks", "fgsm", "--no-checks")
     moras("report", run)
     assert page_text(run) == page
     more = ["--baselines", "RACL", "--time-limit", 0.01]
     moras("run", "--config", run / "settings.json", "--out", run, *more)
     *old, new = read(run / "models.json")
-    assert (old, new["name"]) == (lineup, "RACL")
+    assert (old, new["name"]) == (leaderboard, "RACL")

@@ -9,8 +9,8 @@ import torch
 from helpers import ROOT, TINY, candidates, read, search_results
 
 from moras import load
-from moras.names import family
-from moras.settings import SearchSettings
+from moras.nas.names import family
+from moras.settings.declarations import SearchSettings
 from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
 from search_spaces.sizes import count_flops
 

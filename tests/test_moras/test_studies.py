@@ -10,10 +10,10 @@ from helpers import TINY, read, snapshot
 from safetensors.torch import load_file, save_file
 
 from moras.comparison.grid import Grid
-from moras.config import CONFIGS, Sources
+from moras.comparison.stage import Comparison
 from moras.errors import Stopped
-from moras.formats import as_csv, as_latex, as_markdown
-from moras.stages.comparing import Comparison
+from moras.output.formats import as_csv, as_latex, as_markdown
+from moras.settings.sources import CONFIGS, Sources
 from moras.tuning.study import Study, Trial, is_hopeless
 from moras.tuning.verdict import Leader, verdict_on
 
@@ -39,7 +39,7 @@ def test_a_tuning_stopped_halfway_ends_with_the_same_trials(moras, monkeypatch):
     export = Study.export
 
     def stop_after_three(study):
-        if len(study.trials) == 3:
+        if len(study.results) == 3:
             raise Stopped("a test", 1)
         export(study)
 

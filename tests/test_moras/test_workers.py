@@ -1,6 +1,8 @@
 import math
+import multiprocessing
 import os
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +11,10 @@ import psutil
 import pytest
 
 from moras.errors import RunError
-from moras.settings import Shared
+from moras.settings.declarations import Shared
+from moras.workers.hardware import Allocation, Hardware
 from moras.workers.pool import Failure
 from moras.workers.processes import ProcessPool
-from moras.workers.site import Site, Team
 
 
 @dataclass
@@ -41,7 +43,7 @@ def mark(worker):
 
 
 def pool_of(workers, **arrays):
-    return Site(Shared(device="cpu")).pool(Team(workers, 1), arrays)
+    return Hardware(Shared(device="cpu")).pool(Allocation(workers, 1), arrays)
 
 
 @pytest.mark.parametrize("way", ["kill", "crash", "memory"])
@@ -83,22 +85,22 @@ def test_workers_share_one_copy_of_the_arrays(tmp_path):
 @pytest.mark.parametrize(
     ("given", "threads", "gpus", "tasks", "gigabytes", "expected"),
     [
-        (None, None, 0, 99, 1, Team(16, 1)),
-        (None, None, 0, 3, 1, Team(3, 5)),
-        (None, "4", 0, 99, 1, Team(4, 4)),
-        (2, None, 0, 99, 1, Team(2, 8)),
-        (2, "1", 0, 99, 1, Team(2, 1)),
-        (None, None, 0, 99, 20, Team(4, 4)),
-        (None, None, 2, 99, 1, Team(8, 2)),
-        (None, None, 2, 99, 500, Team(2, 8)),
+        (None, None, 0, 99, 1, Allocation(16, 1)),
+        (None, None, 0, 3, 1, Allocation(3, 5)),
+        (None, "4", 0, 99, 1, Allocation(4, 4)),
+        (2, None, 0, 99, 1, Allocation(2, 8)),
+        (2, "1", 0, 99, 1, Allocation(2, 1)),
+        (None, None, 0, 99, 20, Allocation(4, 4)),
+        (None, None, 2, 99, 1, Allocation(8, 2)),
+        (None, None, 2, 99, 500, Allocation(2, 8)),
     ],
 )
 def test_workers_divide_16_cores(given, threads, gpus, tasks, gigabytes, expected, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", threads or "")
-    monkeypatch.setattr(Site, "_count_processors", lambda *_, **__: (16, gpus))
-    monkeypatch.setattr(Site, "_host_bytes", lambda _: 100e9)
-    monkeypatch.setattr(Site, "_gpu_bytes", lambda _: 100e9)
-    assert Site(Shared(workers=given)).team(tasks, gigabytes * 1e9) == expected
+    monkeypatch.setattr(Hardware, "_count_processors", lambda *_, **__: (16, gpus))
+    monkeypatch.setattr(Hardware, "_host_bytes", lambda _: 100e9)
+    monkeypatch.setattr(Hardware, "_gpu_bytes", lambda _: 100e9)
+    assert Hardware(Shared(workers=given)).allocate(tasks, gigabytes * 1e9) == expected
 
 
 def test_a_memory_limit_on_a_job_counts(tmp_path, monkeypatch):
@@ -106,10 +108,10 @@ def test_a_memory_limit_on_a_job_counts(tmp_path, monkeypatch):
     (tmp_path / "job/memory.max").write_text("1000\n")
     (tmp_path / "job/step/memory.max").write_text("max\n")
     (tmp_path / "own").write_text("0::/job/step\n")
-    monkeypatch.setattr("moras.workers.site.CGROUPS", tmp_path)
-    monkeypatch.setattr("moras.workers.site.OWN_CGROUP", tmp_path / "own")
-    monkeypatch.setattr(Site, "_count_processors", lambda *_, **__: (16, 0))
-    assert Site(Shared()).team(99, 250).workers == 3
+    monkeypatch.setattr("moras.workers.hardware.CGROUPS", tmp_path)
+    monkeypatch.setattr("moras.workers.hardware.OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(Hardware, "_count_processors", lambda *_, **__: (16, 0))
+    assert Hardware(Shared()).allocate(99, 250).workers == 3
 
 
 def test_a_third_try_has_the_memory_to_itself(tmp_path):
@@ -126,3 +128,18 @@ def test_a_broken_machine_is_not_blamed_on_the_task():
         pool.submit("task", mark)
         with pytest.raises(RunError, match="cannot train even a tiny network"):
             pool.next_result()
+
+
+def keep_a_semaphore(worker):
+    """As tqdm does, which the ONNX exporter uses."""
+    sys.kept_lock = multiprocessing.Lock()
+    return sys.kept_lock._semlock.name
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="looks into Linux's /dev/shm")
+def test_an_idle_worker_leaves_no_semaphore_behind():
+    with pool_of(1) as pool:
+        pool.submit("task", keep_a_semaphore)
+        path = Path("/dev/shm", f"sem.{pool.next_result()[1].lstrip('/')}")
+        assert path.exists()
+    assert not path.exists()

@@ -1,0 +1,180 @@
+"""A comparison: the searches that its rows need, then a retraining for each row and seed."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from moras.comparison.grid import Grid, Row
+from moras.comparison.outputs import draw_results, write_results
+from moras.comparison.summary import RowResult, lines_of
+from moras.errors import InputError, RunError
+from moras.nas.archive import FINALISTS, Archive
+from moras.nas.costs import search_costs
+from moras.nas.names import choose_architecture
+from moras.nas.stage import Search
+from moras.output import terminal
+from moras.results import ComparisonResult
+from moras.retraining.costs import retraining_costs, stand_ins
+from moras.retraining.finishing import finish
+from moras.retraining.stage import Retraining
+from moras.settings.declarations import (
+    CompareSettings,
+    RetrainSettings,
+    SearchSettings,
+    Shared,
+    Training,
+)
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import Request, Sources, Values, as_json, checked
+from moras.storage.files import read_json
+from moras.storage.folder import Origin, RunFolder, binding
+from moras.training.costs import Estimate
+from moras.training.locating import find_stored, locate
+from moras.training.planning import Context
+from search_spaces import Architecture, find_architecture
+
+DATA_SETTINGS = sorted(names_in(Shared, Scope.DATA))
+# So that one set of flags scales a whole preset down.
+REACH_SEARCHES = {*Shared.model_fields, *Training.model_fields, "budget", "references"} - {"method"}
+
+
+@dataclass(frozen=True)
+class Planned:
+    row: Row
+    retrainings: list[Retraining]  # one for each seed
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sources: Sources
+    grid: Grid
+    context: Context
+    folder: RunFolder
+    origin: Origin
+    _contexts: dict[str, Context] = field(default_factory=dict)
+
+    @classmethod
+    def plan(cls, sources: Sources, out: Path | None) -> "Comparison":
+        request, grid = sources.request(CompareSettings, "compare"), Grid.read(sources)
+        context, presets = Context.open(request.given), request.presets
+        given = as_json(CompareSettings, request.given)
+        given |= {"rows": grid.listed, "source": grid.source} if grid.listed else {}
+        if searching := sources.request(SearchSettings, "search", ()).given:
+            given["search"] = as_json(SearchSettings, searching)
+        folder = locate("comparison", Request(presets, given), context, out)
+        record = folder.record()
+        presets = presets or (tuple(record["presets"]) if record else context.presets(request))
+        # Each model's own folder has its resolved settings and the fingerprint of its data.
+        origin = Origin(presets, {}, given | {"presets": list(presets)}, "")
+        folder.check(origin)
+        return cls(sources, grid, context, folder, origin)
+
+    @property
+    def results(self) -> Path:
+        """Figures from validation images never take the place of those from test images."""
+        return self.folder.path / ("validation" if self.grid.settings.split == "val" else "")
+
+    def _context(self, given: Values) -> Context:
+        values = {name: given[name] for name in DATA_SETTINGS if given.get(name)}
+        key = repr([values.get(name, Shared.model_fields[name].default) for name in DATA_SETTINGS])
+        if key not in self._contexts:
+            values["stream"] = self.grid.settings.stream
+            self._contexts[key] = Context.open(values, self.context.hardware)
+        return self._contexts[key]
+
+    def search_for(self, row: Row) -> Search:
+        given = self.sources.request(SearchSettings, "search", REACH_SEARCHES).given
+        given |= {name: row.settings[name] for name in DATA_SETTINGS if name in row.settings}
+        request = Request(self.origin.presets, given | (row.search or {}))
+        context = self._context(request.given).within(self.folder.path / "searches")
+        # Rows that differ in their budget alone must not extend each other's search.
+        also = ["budget"] if any("budget" in (r.search or ()) for r in self.grid.rows) else []
+        return Search.plan(request, locate("search", request, context, None, also).path, context)
+
+    def _planned(self, row: Row, arch: Architecture, name: str, given: Values) -> Planned:
+        context = self._context(given).within(self.folder.path / "models")
+        request = Request(self.origin.presets, given).overriding(arch=str(arch), space=arch.space)
+        # A seed that is added later trains like the others, even if the presets have changed.
+        if earlier := find_stored("model", request, context, ignoring="seed"):
+            stored = checked(RetrainSettings, read_json(earlier / "settings.json"))
+            request = request.over(binding("model", stored.model_dump(exclude=set(DATA_SETTINGS))))
+        requests = (request.overriding(seed=seed) for seed in self.grid.seeds)
+        return Planned(row, [Retraining.plan(arch, name, r, context, None) for r in requests])
+
+    def planned(self, row: Row, archive: Archive | None = None) -> list[Planned]:
+        """Before a row's search has an `archive`, the DARTS cell stands in for its finalists."""
+        given = self.grid.common | row.settings
+        if row.search is None:
+            architecture, name, request = choose_architecture(
+                Request(self.origin.presets, given), None
+            )
+            return [self._planned(row, architecture, name, request.given)]
+        if archive is None:
+            return [self._planned(row, find_architecture("DARTS"), "a finalist", given)]
+        settings = archive.objectives.settings
+        chosen = [archive.recommended] if row.recommended_only else archive.finalists
+        chosen = chosen[:1] if settings.objective == "clean" else chosen
+        return [
+            self._planned(row, Architecture(f.genes, space=settings.space), f.name, given)
+            for f in chosen
+        ]
+
+    def costs(self) -> list[Estimate]:
+        costs, retrainings, calibrated = [], [], set()
+        for row in self.grid.rows:
+            search = None if row.search is None else self.search_for(row)
+            archive = search.finished_archive() if search else None
+            planned = [r for plan in self.planned(row, archive) for r in plan.retrainings]
+            if search and not archive:
+                if search.calibration and search.calibration.folder in calibrated:
+                    search = replace(search, calibration=None)
+                calibrated |= {search.calibration.folder} if search.calibration else set()
+                costs += search_costs(search)
+                single = row.recommended_only or search.settings.objective == "clean"
+                count = 1 if single else FINALISTS
+                planned = [new for seed in planned for new in stand_ins(seed, search, count)]
+            retrainings += planned
+        return costs + retraining_costs(retrainings, checkpoints=2)
+
+    def prepare(self) -> list[tuple[Row, list[Planned] | Search]]:
+        """Each row's retrainings, or its search. Bad input shows here, before any long work."""
+        rows = [(row, self.planned(row)) for row in self.grid.rows]
+        scored: dict[Path, str] = {}
+        for retraining in (plan.retrainings[0] for _, planned in rows for plan in planned):
+            images = retraining.scored.fingerprint()
+            if scored.setdefault(retraining.folder.path, images) != images:
+                raise InputError(
+                    "two rows differ only in their test images; train once, then use evaluate"
+                )
+        return [(row, own if row.search is None else self.search_for(row)) for row, own in rows]
+
+    def run(self, planned: list[Planned]) -> ComparisonResult:
+        """Call it while the folder is claimed."""
+        entries = self._entries(planned)
+        write_results(self.results, entries, self.grid.source)
+        outcomes = [outcome for entry in entries for outcome in entry.outcomes]
+        if all(outcome.problem for outcome in outcomes):
+            raise RunError(f"no training gave a model; the first: {outcomes[0].problem}")
+        draw_results(self.results, entries, landscape=self.grid.settings.landscape)
+        self.folder.mark(finished=True)
+        terminal.say(f"The tables and figures are in {self.results}")
+        return ComparisonResult(self.folder.path, [line.numbers() for line in lines_of(entries)])
+
+    def _entries(self, planned: list[Planned]) -> list[RowResult]:
+        # Two rows can be one training, as when two searches find the same genes.
+        distinct = {r.folder.path: r for plan in planned for r in plan.retrainings}
+        finished = finish(list(distinct.values()), both_checkpoints=True)
+        outcomes = dict(zip(distinct, finished, strict=True))
+        settings = [plan.retrainings[0].settings for plan in planned]
+        set_by_rows = dict.fromkeys(name for plan in planned for name in plan.row.settings)
+        differing = [n for n in set_by_rows if len({getattr(s, n) for s in settings}) > 1]
+        searches = [" ".join(f"{n}={v}" for n, v in (p.row.search or {}).items()) for p in planned]
+        return [
+            RowResult(
+                {"arch": plan.retrainings[0].name, "method": own.method}
+                | {name: getattr(own, name) for name in differing if name != "arch"}
+                | ({"search": searches[place]} if len(set(searches) - {""}) > 1 else {}),
+                plan.row.published,
+                [outcomes[retraining.folder.path] for retraining in plan.retrainings],
+            )
+            for place, (plan, own) in enumerate(zip(planned, settings, strict=True))
+        ]

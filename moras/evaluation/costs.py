@@ -1,0 +1,31 @@
+"""What an evaluation's remaining work costs."""
+
+from moras.evaluation.chunks import ILLUSTRATION, Chunk
+from moras.evaluation.plan import Evaluation
+from moras.settings.declarations import Settings
+from moras.training.costs import Estimate, Estimator, side_by_side
+from moras.training.probe import Probe, Timing
+
+
+def chunk_seconds(timing: Timing, chunk: Chunk, robust: float) -> float:
+    runs, images = {"clean": 1, chunk.attack: chunk.restarts}, chunk.stop - chunk.start
+    return timing.setup + sum(n * timing.attack(name, images, robust) for name, n in runs.items())
+
+
+def evaluation_cost(evaluation: Evaluation, shown: Settings) -> Estimate:
+    target, context, store = evaluation.target, evaluation.context, evaluation.store()
+    missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
+    allocation = context.hardware.allocate(len(evaluation.chunks), target.bytes_needed)
+    missing += [ILLUSTRATION] if evaluation.checks and not evaluation.illustration.exists() else []
+    if not missing:
+        return Estimate("evaluate", shown, 0, allocation, 0.0, [])
+    probes = [Probe(target.network, 0, "test")] * allocation.workers
+    estimator = Estimator(context, allocation)
+    timings = estimator.measure(probes, evaluation.images[:64].arrays("test"))
+    validation = target.stored.card.validation if target.stored else {}
+    robust = validation.get("pgd-10", 0.0 if validation else estimator.robust_share)
+    durations = sorted((chunk_seconds(timings[0], c, robust) for c in missing), reverse=True)
+    seconds = side_by_side(durations, allocation.workers)
+    if any(chunk.attack == "transfer" for chunk in missing):
+        seconds += estimator.source_seconds(*evaluation.transfer_source())
+    return Estimate("evaluate", shown, 0, allocation, seconds, timings)

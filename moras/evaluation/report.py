@@ -1,0 +1,74 @@
+"""A report's parts on an evaluation."""
+
+from functools import partial
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from moras.evaluation.figures import accuracy_against_epsilon, adversarial_examples
+from moras.evaluation.result import Checks, EvaluationResult
+from moras.output import terminal
+from moras.output.parts import Opening, Picture, Section
+from moras.training.figures import loss_landscapes
+
+MAX_OPEN_ROWS = 20
+
+
+def evaluation_opening(name: str, texts: list[str], result: EvaluationResult) -> Opening:
+    worst = f"Worst case at ε = {terminal.in_255ths(result.epsilon)}"
+    numbers = [
+        (
+            label,
+            terminal.percent(figure.share),
+            f"95% interval {100 * figure.interval[0]:.1f} to {100 * figure.interval[1]:.1f}, "
+            f"on {figure.images:,} {result.split_name} images",
+        )
+        for label, figure in ((worst, result.headline), ("Clean", result.figures()[0]))
+    ]
+    if result.checkpoint == "last":
+        texts = [*texts, "The figures here are those of its last epoch."]
+    is_masked = result.checks and result.checks.signs
+    return Opening(name, texts, numbers, result.notes()[0] if is_masked else None)
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else terminal.percent(value)
+
+
+def evaluation_sections(folder: Path, result: EvaluationResult) -> list[Section]:
+    meaning = "The worst case counts an image only if it withstands every attack."
+    sections = [Section("Under attack", [meaning, *result.notes()], result.rows())]
+    if checks := result.checks:
+        rows = [{"check": n, "accuracy": _share(share)} for n, share in checks.accuracy.items()]
+        text = (
+            f"On the first {checks.images} images. With sound gradients, no other attack beats "
+            "PGD-20, and an unbounded one leaves nothing."
+        )
+        pictures = _illustrations(folder, result, checks)
+        sections.append(Section("Checks", [text], rows, pictures))
+    rows = [
+        {"class": row.name, "images": str(row.images), "clean": _share(row.clean)}
+        | {"worst case": _share(row.worst_case), "of images": str(row.worst_case_images)}
+        for row in result.per_class
+    ]
+    if rows:
+        sections.append(Section("Classes", rows=rows, folded=len(rows) > MAX_OPEN_ROWS))
+    return sections
+
+
+def _illustrations(folder: Path, result: EvaluationResult, checks: Checks) -> list[Picture]:
+    path, epsilon = result.folder / str(result.illustration), result.epsilon
+    draw = partial(accuracy_against_epsilon, checks=checks, epsilon=epsilon)
+    caption = "Accuracy under PGD-20 as ε grows, with its 95% interval."
+    if checks.signs:
+        caption += " Masked gradients make it too high."
+    pictures = [Picture.drawn(folder, "epsilon", caption, draw)]
+    if not path.exists():
+        return pictures
+    parts, classes = load_file(path), [row.name for row in result.per_class]
+    surface = partial(loss_landscapes, losses={"": parts["losses"].tolist()})
+    examples = partial(adversarial_examples, parts=parts, classes=classes, epsilon=epsilon)
+    caption = "The loss within ε of the images. A jagged one hints at masked gradients."
+    pictures.append(Picture.drawn(folder, "landscape", caption, surface))
+    caption = "Images with the model's answers, before and after PGD-20. Wrong answers are red."
+    return [*pictures, Picture.drawn(folder, "examples", caption, examples, wide=True)]

@@ -1,0 +1,70 @@
+"""Evaluations on disk: finished chunks, every result so far, and the latest as evaluation.json."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from moras.data import Labelled
+from moras.errors import InputError
+from moras.evaluation.chunks import Chunk
+from moras.evaluation.result import EvaluationResult
+from moras.output.formats import as_csv
+from moras.storage.files import Lines, read_versioned, short_hash, write_bytes, write_json
+from moras.storage.folder import check_writable
+
+
+def check_destination(out: Path, model: Path | None) -> None:
+    check_writable(out)
+    if (out / "run.json").exists() and not (model and out.samefile(model)):
+        raise InputError(f"{out} belongs to another model or run; choose another --out")
+    if (out / "evaluation.json").exists():
+        read_versioned(out / "evaluation.json")
+
+
+class Evaluations:
+    def __init__(self, folder: Path, target: list[Any], sources: dict[str, Any]) -> None:
+        """`sources` has, for some attacks, what else decides their outcomes."""
+        self.folder, self._target, self._sources = folder, target, sources
+        self._lines = Lines(folder / "evaluations" / "chunks.jsonl")
+        self._right = {line["key"]: line["right"] for line in self._lines.values}
+
+    def _key(self, chunk: Chunk) -> str:
+        spelled = chunk[:3] if chunk == Chunk(*chunk[:3]) else chunk
+        return short_hash([self._target, spelled, self._sources.get(chunk.attack)])
+
+    def has(self, chunk: Chunk) -> bool:
+        return self._key(chunk) in self._right
+
+    def add(self, chunk: Chunk, right: list[bool]) -> None:
+        key, digits = self._key(chunk), "".join("01"[outcome] for outcome in right)
+        self._lines.append({"key": key, **chunk._asdict(), "right": digits})
+        self._right[key] = digits
+
+    def outcomes(self, chunks: list[Chunk]) -> dict[str, list[bool]]:
+        joined: dict[str, list[bool]] = {}
+        for chunk in chunks:
+            digits = self._right[self._key(chunk)]
+            joined.setdefault(chunk.name, []).extend(digit == "1" for digit in digits)
+        return joined
+
+    def publish(
+        self, result: EvaluationResult, outcomes: dict[str, list[bool]], images: Labelled
+    ) -> EvaluationResult:
+        """Keeps the result under a name made from its content, so none replaces another."""
+        name = f"evaluations/{short_hash([result.as_json(), outcomes])}"
+        result = replace(result, outcomes=f"{name}.csv")
+        stored = result.as_json()
+        rows = [
+            {"image": digest, "label": int(label)}
+            | {attack: int(right[row]) for attack, right in outcomes.items() if row < len(right)}
+            for row, (digest, label) in enumerate(
+                zip(images.hex_hashes(), images.labels, strict=True)
+            )
+        ]
+        write_bytes(self.folder / f"{name}.csv", as_csv(rows).encode())
+        write_bytes(self.folder / f"{name}-classes.csv", as_csv(stored["per_class"]).encode())
+        write_json(self.folder / f"{name}.json", stored)
+        # Whoever reads evaluation.json can rely on its figures being from test images.
+        latest = "evaluation.json" if result.split == "test" else "validation.json"
+        write_json(self.folder / latest, stored)
+        return result

@@ -1,1 +1,0 @@
-"""The search itself. It sees genes and accuracies, never a tensor."""

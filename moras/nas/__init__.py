@@ -1,0 +1,1 @@
+"""The architecture search. Its strategies see genes and accuracies, never a tensor."""

@@ -1,0 +1,142 @@
+"""Finalists' names, and the search that each one refers to."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from moras.errors import InputError, as_input_error
+from moras.nas.archive import Finalist
+from moras.output import terminal
+from moras.settings.declarations import SearchSettings
+from moras.settings.parsing import dataset_label
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import CONFIGS, Request, Values
+from moras.storage.files import read_json, read_versioned, short_hash
+from moras.storage.folder import RUNS, RunFolder
+from search_spaces import find_architecture
+from search_spaces.blueprint import DEFAULT_SPACE, Architecture
+
+PAPER_NAMES = {
+    "MORNet-cifar10": "MORNet-V1",
+    "MORNet-cifar100": "MORNet-V2",
+    "MORNet-cifar10-fgsm": "MORNet-F1",
+    "MORNet-cifar100-fgsm": "MORNet-F2",
+    "SGANet-cifar10": "SGANet",
+}
+
+
+def family(settings: SearchSettings) -> str:
+    """Another objective, another space or a table gives other names, so that none is shadowed."""
+    parts = [
+        "SGANet" if settings.objective == "clean" else "MORNet",
+        "table" if settings.table else dataset_label(settings.dataset),
+        settings.space.rpartition(":")[2] if settings.space != DEFAULT_SPACE else None,
+        settings.objective if settings.objective not in ("mean", "clean") else None,
+    ]
+    name = "-".join(filter(None, parts))
+    return PAPER_NAMES.get(name, name)
+
+
+def is_finalist_name(text: str) -> bool:
+    return text.lower().startswith(("mornet", "sganet"))
+
+
+@dataclass(frozen=True)
+class NamedFinalist:
+    finalist: Finalist
+    recommended: Finalist
+    settings: Values  # of its search
+    where: str
+    finished: bool
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture(self.finalist.genes, space=self.settings.get("space", DEFAULT_SPACE))
+
+    def inherited(self, dataset: str | None) -> Values:
+        """What a retraining takes from the search."""
+        if self.settings.get("table"):
+            return {}
+        names = names_in(SearchSettings, Scope.INHERITED)
+        if self.settings["skeleton"] == "plain":
+            names.add("method")  # the default method cannot train that skeleton
+        if dataset in (None, self.settings["dataset"]):
+            names |= names_in(SearchSettings, Scope.INHERITED_WITH_DATA)
+        return {name: self.settings[name] for name in names if self.settings.get(name) is not None}
+
+
+def read_finalists(folder: Path) -> list[NamedFinalist]:
+    path, shipped = folder / "finalists.json", folder.is_relative_to(CONFIGS)
+    if not path.is_file():
+        raise InputError(f"{folder} is not a search with finalists")
+    record = RunFolder(folder, "search").record() if (folder / "run.json").exists() else None
+    try:
+        finalists = TypeAdapter(list[Finalist]).validate_python(read_json(path))
+        recommended = max(finalists, key=lambda finalist: finalist.recommended)
+    except (ValidationError, ValueError):
+        raise InputError(f"{path} is damaged") from None
+    where = "the finalists shipped with moras" if shipped else str(folder)
+    settings, finished = read_json(folder / "settings.json"), not record or bool(record["finished"])
+    return [
+        NamedFinalist(finalist, recommended, settings, where, finished) for finalist in finalists
+    ]
+
+
+def find_finalist(name: str, search: Path | None) -> NamedFinalist:
+    """Looks in `search`, else in the latest finished search, else among the shipped finalists."""
+    match = re.fullmatch(r"(.+)-\d+", "SGANet-1" if name.lower() == "sganet" else name)
+    if not match:
+        raise InputError(f"unknown architecture {name!r}; a finalist is named like MORNet-V1-1")
+    folder = search or _latest_search(match[1].lower())
+    if folder is None:
+        raise InputError(
+            f"unknown architecture {name!r}: no finished search in {RUNS}/ names {match[1]}-k"
+        )
+    finalists = read_finalists(folder)
+    for found in finalists:
+        if found.finalist.name.lower() == match[0].lower():
+            return found
+    known = ", ".join(found.finalist.name for found in finalists)
+    raise InputError(f"unknown architecture {name!r}; in {finalists[0].where} there are {known}")
+
+
+def choose_architecture(request: Request, search: Path | None) -> tuple[Architecture, str, Request]:
+    """What `arch` means, its name, and the request with whatever a finalist passes on."""
+    text = request.given.get("arch")
+    if not text:
+        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or genes")
+    if not is_finalist_name(text):
+        if search:
+            raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
+        with as_input_error():
+            architecture = find_architecture(text, request.given.get("space", DEFAULT_SPACE))
+        spelled = (
+            str(architecture) if len(str(architecture)) < 20 else short_hash(architecture.genes)
+        )
+        return architecture, architecture.name or f"genes-{spelled}", request
+    found = find_finalist(text, search)
+    finalist = found.finalist
+    terminal.note(f"{finalist.name} is taken from {found.where}")
+    if not found.finished:
+        terminal.note("That search is unfinished, so its names may still move")
+    if not finalist.on_front:
+        terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
+    inherited = found.inherited(request.given.get("dataset"))
+    return found.architecture, finalist.name, request.over(inherited)
+
+
+def _latest_search(wanted_family: str) -> Path | None:
+    dated = [("", folder) for folder in (CONFIGS / "finalists").iterdir()]
+    for path in RUNS.rglob("run.json"):
+        with suppress(InputError, KeyError):  # another program's file is no reason to fail
+            record = read_versioned(path)
+            if record["kind"] == "search" and record["finished"]:
+                dated.append((record["finished"], path.parent))
+    for _, folder in sorted(dated, reverse=True):
+        with suppress(InputError):
+            if read_finalists(folder)[0].finalist.name.lower() == f"{wanted_family}-1":
+                return folder
+    return None

@@ -1,0 +1,160 @@
+"""A search: from settings to a journal of candidates and their finalists."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moras.errors import InputError, RunError, as_input_error
+from moras.nas.archive import Archive, archive_of, print_front
+from moras.nas.calibration import Calibration
+from moras.nas.candidates import Candidate, SearchJournal
+from moras.nas.domain import Domain
+from moras.nas.names import family
+from moras.nas.objectives import scores_in_f2
+from moras.nas.scheduler import schedule
+from moras.nas.scorers import Lookups, Trainings
+from moras.nas.starting import START_FILE, starting_genomes
+from moras.nas.strategies import MIN_FITTED, STRATEGIES
+from moras.nas.table import Table
+from moras.output import terminal
+from moras.settings.declarations import CalibrateSettings, SearchSettings
+from moras.settings.sources import Request
+from moras.storage.files import write_json
+from moras.storage.folder import RUNS, RunFolder
+from moras.training.locating import locate
+from moras.training.planning import Context, resolve
+from moras.workers.hardware import Allocation
+from moras.workers.progress import watching
+from search_spaces import Genes, find_space
+
+TABLE_SPACE = "nb201"
+
+
+@dataclass(frozen=True)
+class Search:
+    scorer: Trainings | Lookups
+    domain: Domain
+    first: list[Genes]
+    allocation: Allocation
+    calibration: Calibration | None
+
+    @classmethod
+    def plan(cls, request: Request, out: Path | None, context: Context) -> "Search":
+        request, table = _with_table(request)
+        folder = locate("search", request, context, out)
+        setup = resolve(SearchSettings, request, folder, context, None)
+        if setup.settings.objective == "fgsm" and "fgsm" not in setup.settings.attacks:
+            raise InputError("--objective fgsm needs fgsm among the --attacks")
+        scorer = Lookups(**vars(setup), table=table) if table else Trainings(**vars(setup))
+
+        budget = max(setup.settings.budget, len(SearchJournal(folder.path).asked))
+        settings = setup.keeping(budget, setup.settings.defaults(1)).settings
+        at_once = settings.population if settings.strategy == "nsga2" else None
+        allocation = scorer.allocate(min(budget, at_once or budget))
+        scorer = scorer.keeping(budget, settings.defaults(allocation.workers))
+        folder.check(scorer.origin())
+
+        domain, calibration = scorer.domain(), None
+        first = starting_genomes(settings, folder.path, scorer.limits, domain)
+        if settings.error_statistics:
+            if missing := set(scores_in_f2(settings)) - settings.error_statistics.keys():
+                raise InputError(f"the error statistics lack {min(missing)}; calibrate with it")
+        elif settings.references and not table:
+            given = settings.model_dump(include=set(CalibrateSettings.model_fields))
+            # The searches of a comparison share their reference networks.
+            home = context.within(folder.path) if context.parent == RUNS else context
+            calibration = Calibration.plan(Request(setup.presets, given), None, home)
+        return cls(scorer, domain, first, allocation, calibration)
+
+    @property
+    def settings(self) -> SearchSettings:
+        return self.scorer.settings
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.scorer.folder
+
+    def run(self) -> Archive:
+        """Call it while the folder is claimed. If stopped, it leaves the front so far."""
+        if self.first:
+            write_json(self.folder.path / START_FILE, self.first)
+        if self.calibration:
+            measured = {"error_statistics": self.calibration.run()}
+            settings: Any = self.settings.model_copy(update=measured)
+            scorer = replace(self.scorer, settings=settings)
+            return replace(self, scorer=scorer, calibration=None).run()
+        journal, budget = SearchJournal(self.folder.path), self.settings.budget
+        terminal.note(self.scorer.describe())
+        terminal.note(
+            f"Searching in {self.folder.path} with {self.allocation}: "
+            f"{len(journal.results)} of {budget} candidates are done"
+        )
+        blind = (self.settings.lag or 0) + MIN_FITTED - 1
+        if self.settings.strategy == "surrogate" and blind > max(16, budget / 2):
+            terminal.note(
+                f"At a lag of {self.settings.lag}, the first {min(blind, budget)} candidates are "
+                "random; the surrogate needs a larger --budget or a smaller --lag"
+            )
+        try:
+            if len(journal.results) < budget:
+                self.folder.mark(finished=False)
+                self._score_candidates(journal)
+        finally:
+            archive = self._publish(journal.in_order())
+        if not archive.finalists:
+            reasons = Counter(candidate.status for candidate in journal.results.values())
+            listed = "; ".join(f"{count} x {reason}" for reason, count in reasons.most_common(3))
+            advice = "; try more --epochs or --train-images" if "one class" in listed else ""
+            raise RunError(f"no candidate is fit ({listed or 'none is within the limits'}){advice}")
+        self.folder.mark(finished=True)
+        return archive
+
+    def finished_archive(self) -> Archive | None:
+        """Of a search with nothing left to do."""
+        candidates = SearchJournal(self.folder.path).in_order()
+        if len(candidates) < self.settings.budget or self.calibration:
+            return None
+        archive = archive_of(candidates, self.settings, family(self.settings))
+        return archive if archive.finalists else None
+
+    def _score_candidates(self, journal: SearchJournal) -> None:
+        budget = self.settings.budget
+        strategy = STRATEGIES[self.settings.strategy](self.settings, self.domain.space)
+        pool = self.scorer.pool(self.allocation)
+        with watching(pool, "Searching", budget, len(journal.results)) as progress:
+            for new in schedule(strategy, self.domain, journal, pool, self.scorer.task, self.first):
+                progress.finish(1, f"{len(journal.results)}/{budget}  {new.describe()}")
+        if len(journal.results) < budget:
+            terminal.note(f"No other network is left to try after {len(journal.results)}")
+
+    def _publish(self, candidates: list[Candidate]) -> Archive:
+        archive = archive_of(candidates, self.settings, family(self.settings))
+        if archive.finalists:
+            objectives = archive.objectives
+            summary = {
+                "candidates": len(candidates),
+                "front": [finalist.index for finalist in archive.finalists if finalist.on_front],
+                "hypervolume": archive.hypervolume,
+                "reference_point": objectives.worst,
+                "errors": {"mean": objectives.mean, "deviation": objectives.deviation},
+            }
+            write_json(self.folder.path / "archive.json", summary)
+            finalists = [finalist.as_json() for finalist in archive.finalists]
+            write_json(self.folder.path / "finalists.json", finalists)
+            print_front(archive, len(candidates))
+        return archive
+
+
+def _with_table(request: Request) -> tuple[Request, Table | None]:
+    """A table brings its own defaults: the space that tables exist for, and its columns."""
+    if not request.given.get("table"):
+        return request, None
+    request = request.over({"space": TABLE_SPACE})
+    given = request.given
+    wanted = [*given.get("attacks", ())]
+    wanted += ["worst"] if wanted and given.get("objective") == "worst" else []
+    with as_input_error():
+        table = Table.read(given["table"], find_space(given["space"]), wanted)
+    attacks = tuple(name for name in table.columns if name != "worst") or table.columns
+    return request.over({"attacks": attacks}), table

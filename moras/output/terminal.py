@@ -1,0 +1,87 @@
+"""Results on standard output; notes and progress on standard error."""
+
+import re
+import shlex
+import statistics
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from moras.output import terminal
+from moras.output.formats import cells_of
+
+_plain = partial(Console, markup=False, emoji=False, highlight=False, force_jupyter=False)
+_out, stderr = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
+
+
+def _printable(text: str) -> str:
+    """A file's or a class's name must not steer the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    _out.print(_printable(text))
+
+
+def note(text: str) -> None:
+    stderr.print(_printable(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    grid = Table(
+        *header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for column in grid.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        grid.add_row(*map(_printable, row))
+    # Wider than any table, since a narrow terminal would otherwise cut the figures short.
+    _plain(width=1000).print(grid)
+
+
+def command(*words: object) -> str:
+    """A command line that can be pasted, for this program as it was started."""
+    from_checkout = Path(sys.argv[0]).name == "cli.py"
+    program = ["python", sys.argv[0]] if from_checkout else ["moras"]
+    return shlex.join([*program, *map(str, words)])
+
+
+def flags(values: Mapping[str, object]) -> list[str]:
+    """Settings as a command's words, less those that are None."""
+    pairs = ((f"--{n.replace('_', '-')}", str(v)) for n, v in values.items() if v is not None)
+    return [word for pair in pairs for word in pair]
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def spread(shares: Sequence[float]) -> str:
+    """The mean and, if there are several, the deviation."""
+    deviation = f" ± {100 * statistics.stdev(shares):.1f}" if len(shares) > 1 else ""
+    return f"{100 * statistics.fmean(shares):.1f}{deviation}%"
+
+
+def accuracies(accuracy: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {percent(share)}" for name, share in accuracy.items())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def in_255ths(epsilon: float) -> str:
+    steps = epsilon * 255
+    return f"{round(steps)}/255" if steps and abs(steps - round(steps)) < 1e-9 else f"{epsilon:g}"
+
+
+def print_rows(rows: Sequence[Mapping[str, str]]) -> None:
+    header, *cells = cells_of(rows)
+    terminal.table(header, cells)

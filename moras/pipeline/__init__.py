@@ -1,0 +1,1 @@
+"""The command run: a search, then its finalists beside the baselines."""

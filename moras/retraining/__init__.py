@@ -1,0 +1,1 @@
+"""One architecture trained fully and then evaluated."""

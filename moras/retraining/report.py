@@ -1,0 +1,63 @@
+"""A report's parts on trained models."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moras.evaluation.report import evaluation_opening, evaluation_sections
+from moras.nas.report import cell_section
+from moras.output.parts import Content, Opening, Picture, Section
+from moras.retraining.summary import ModelSummary
+from moras.training.figures import training_curves
+
+
+def model_content(folder: Path, member: ModelSummary, reasons: Sequence[str] = ()) -> Content:
+    """Its figures are saved in `folder`, which is the model's own or its run's."""
+    card, result, texts = member.card, member.evaluation, list(reasons)
+    if card:
+        chosen = "the best under PGD-10 on validation images" if card.validation else "the last"
+        texts.append(
+            f"It has {card.parameters:,} parameters, and was trained with "
+            f"{card.training['method']}. "
+            f"Its weights are those of epoch {card.epoch} of {len(member.history)}, {chosen}."
+        )
+    elif not result:
+        last = member.history[-1]["unfit"] if member.history else None
+        state = f" The last is unfit: {last}." if last else ""
+        return Content(Opening("No model yet", [f"{len(member.history)} epochs are done.{state}"]))
+    if card and result and result.dataset != card.settings["dataset"]:
+        texts.append(f"The figures here are from {result.dataset}.")
+    if not result:
+        return Content(Opening(member.name, [*texts, "It has not been scored on test images yet."]))
+    return Content(
+        evaluation_opening(member.name, texts, result), evaluation_sections(folder, result)
+    )
+
+
+def training_section(folder: Path, members: Sequence[ModelSummary]) -> list[Section]:
+    histories: dict[str, list[Any]] = {}
+    for member in members:
+        if any(epoch["validation"] for epoch in member.history):
+            histories.setdefault(member.name, []).append(member.history)
+    if not histories:
+        return []
+    caption = "In a collapse, the accuracy under FGSM would rise while that under PGD falls."
+    draw = partial(training_curves, histories=histories)
+    return [
+        Section("Training", pictures=[Picture.drawn(folder, "curves", caption, draw, wide=True)])
+    ]
+
+
+def retraining_content(folder: Path) -> Content:
+    member = ModelSummary.read(folder, "", "")
+    card, result = member.card, member.evaluation
+    name = result.model if result else card.name if card else "this model"
+    member = replace(member, name=name)
+    content = model_content(folder, member)
+    content.sections.extend(training_section(folder, [member]))
+    if card and card.genes:
+        space = card.blueprint.architecture.space
+        content.sections.extend(cell_section(folder, name, card.genes, space))
+    return content

@@ -1,0 +1,196 @@
+"""A retraining: one architecture trained fully, with a checkpoint after every epoch."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from safetensors.torch import save
+
+from fpbetter import Epoch
+from fpbetter.state import tensor_group, unpack
+from fpbetter.training import DIVERGED, best_epoch
+from moras.data import Labelled
+from moras.evaluation.plan import Evaluation, check_evaluation
+from moras.evaluation.targets import TargetModel
+from moras.output import terminal
+from moras.settings.declarations import RetrainSettings
+from moras.settings.sources import Request
+from moras.storage.files import write_bytes, write_json
+from moras.training.driver import Assignment, drive
+from moras.training.locating import locate
+from moras.training.model import (
+    CHECKPOINT_FILE,
+    WEIGHT_FILES,
+    ModelCard,
+    StoredModel,
+    read_history,
+)
+from moras.training.planning import Context, Setup, resolve
+from moras.training.spec import TrainSpec
+from moras.training.splits import write_split
+from moras.training.task import Train
+from moras.workers.hardware import Allocation
+from moras.workers.pool import Failure
+from moras.workers.progress import watching
+from search_spaces import Architecture
+from search_spaces.sizes import count_parameters
+
+
+@dataclass(frozen=True)
+class Retraining(Setup[RetrainSettings]):
+    spec: TrainSpec
+    name: str
+
+    @classmethod
+    def plan(
+        cls, arch: Architecture, name: str, request: Request, context: Context, out: Path | None
+    ) -> "Retraining":
+        """Without `out`, the folder is keyed by genes, since names move."""
+        request = request.overriding(arch=str(arch), space=arch.space)
+        folder = locate("model", request, context, out)
+        setup = resolve(RetrainSettings, request, folder, context, arch)
+        folder.check(setup.origin())
+        retraining = cls(**vars(setup), spec=setup.new_spec(arch), name=name)
+        check_evaluation(setup.settings, request.given, retraining.scored, context.dataset.classes)
+        return retraining
+
+    @property
+    def scored(self) -> Labelled:
+        return self.split.val if self.settings.split == "val" else self.context.dataset.test
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder.path / "model.json").exists()
+
+    @property
+    def checkpoint_path(self) -> Path:
+        return self.folder.path / CHECKPOINT_FILE
+
+    def epochs_left(self) -> int:
+        history = read_history(self.folder.path)
+        has_ended = self.is_finished or (history and history[-1]["unfit"] == DIVERGED)
+        return 0 if has_ended else self.settings.epochs - len(history)
+
+    def store_model(self) -> str | None:
+        """Turns the last checkpoint into the model's files; returns why not, if no epoch is fit."""
+        tensors, values = unpack(self.checkpoint_path.read_bytes())
+        path, history = self.folder.path, [Epoch(**epoch) for epoch in values["history"]]
+        write_json(path / "history.json", [_as_json(epoch) for epoch in history])
+        best = best_epoch(history)
+        if best is None:
+            return f"no epoch gave a fit model (the last: {history[-1].unfit})"
+        for group, file_name in WEIGHT_FILES.items():
+            write_bytes(path / file_name, save(tensor_group(tensors, group)))
+        write_split(path, self.context.dataset, self.split)
+        write_json(path / "model.json", self._card(best).model_dump(mode="json"))
+        return None
+
+    def evaluation(self, checkpoint: str | None = None) -> Evaluation:
+        settings = self.settings.model_copy(update={"checkpoint": checkpoint} if checkpoint else {})
+        model = StoredModel.open(self.folder.path, settings.checkpoint)
+        model.card.name = self.name  # which may have moved since these genes were trained
+        target = TargetModel.of_stored(model, self.context.dataset, settings.split)
+        return Evaluation.plan(target, settings, self.folder.path, self.context)
+
+    def _card(self, best: Epoch) -> ModelCard:
+        recipe, blueprint = self.spec.recipe, self.spec.blueprint
+        return ModelCard(
+            name=self.name,
+            genes=blueprint.architecture.genes,
+            classes=self.context.dataset.classes,
+            image_shape=self.split.train.image_shape,
+            central_share=self.context.dataset.central_share,
+            parameters=count_parameters(self.spec.new_model("cpu")),
+            blueprint=blueprint,
+            training=asdict(recipe.resolved),
+            epoch=best.number,
+            validation=best.validation,
+            settings=self.settings.model_dump(mode="json"),
+        )
+
+
+def _as_json(epoch: Epoch) -> dict[str, object]:
+    return asdict(epoch) | {"loss": epoch.loss if math.isfinite(epoch.loss) else None}
+
+
+def allocation_for(retrainings: Sequence[Retraining]) -> Allocation:
+    """Sized for all of them, so that resuming with fewer left changes no thread count."""
+    need = max(retraining.spec.bytes_needed for retraining in retrainings)
+    return retrainings[0].context.hardware.allocate(len(retrainings), need)
+
+
+def retrain_all(retrainings: Sequence[Retraining]) -> dict[Path, str]:
+    """Trains side by side, in `claimed` folders. Returns why any of them, by folder, failed."""
+    for line in dict.fromkeys(r.describe() for r in retrainings):
+        terminal.note(line)
+    by_data: dict[str, list[Retraining]] = {}
+    for retraining in retrainings:
+        by_data.setdefault(retraining.split.fingerprint(), []).append(retraining)
+    failures: dict[Path, str] = {}
+    for group in by_data.values():
+        for retraining, failure in _trained(group, allocation_for(retrainings)):
+            if not failure and not retraining.is_finished:
+                failure = retraining.store_model()
+            if failure:
+                failures[retraining.folder.path] = failure
+                continue
+            retraining.folder.mark(finished=True)
+            retraining.checkpoint_path.unlink(missing_ok=True)
+    return failures
+
+
+def _trained(
+    group: Sequence[Retraining], allocation: Allocation
+) -> Iterator[tuple[Retraining, str | None]]:
+    """Yields each once it has no epoch left, or with the reason that its worker gave up."""
+    left = {retraining.folder.path: retraining.epochs_left() for retraining in group}
+    for retraining in group:
+        path, epochs = retraining.folder.path, retraining.settings.epochs
+        done = epochs - left[path]
+        terminal.note(f"{retraining.name} in {path}: {done} of {epochs} epochs are done")
+        if not left[path]:
+            del left[path]
+            yield retraining, None
+    if not left:
+        return
+    waiting = deque(retraining for retraining in group if retraining.folder.path in left)
+
+    def work() -> Iterator[Assignment | None]:
+        while left:
+            while not waiting:
+                yield None
+            retraining = waiting.popleft()
+            task = Train(retraining.spec)
+            # The last few take turns of one epoch, so that no worker is idle at the end.
+            if allocation.workers < len(left) < 2 * allocation.workers:
+                done = retraining.settings.epochs - left[retraining.folder.path]
+                task = replace(task, stop_when=partial(_is_longer_than, done))
+            yield Assignment(retraining, task, retraining.checkpoint_path)
+
+    def on_epoch(retraining: Retraining, epoch: Epoch) -> None:
+        epochs = retraining.settings.epochs
+        left[retraining.folder.path] = 0 if epoch.unfit == DIVERGED else epochs - epoch.number
+        progress.finish(1, describe_epoch(retraining.name, epoch, epochs))
+
+    total = sum(retraining.settings.epochs for retraining in group)
+    pool = group[0].context.hardware.pool(allocation, group[0].split.arrays())
+    with watching(pool, "Retraining", total, total - sum(left.values())) as progress:
+        for retraining, result in drive(pool, work(), on_epoch):
+            if left[retraining.folder.path] and not isinstance(result, Failure):
+                waiting.append(retraining)
+                continue
+            del left[retraining.folder.path]
+            yield retraining, result.reason if isinstance(result, Failure) else None
+
+
+def _is_longer_than(epochs: int, history: Sequence[Epoch]) -> bool:
+    return len(history) > epochs
+
+
+def describe_epoch(name: str, epoch: Epoch, epochs: int) -> str:
+    scores = f"unfit: {epoch.unfit}" if epoch.unfit else terminal.accuracies(epoch.validation)
+    line = f"{name} epoch {epoch.number}/{epochs}  loss {epoch.loss:.3f}"
+    return f"{line}; validation {scores}" if scores else line

@@ -1,0 +1,255 @@
+"""Every setting's type, default, help, check and scope. Presets override many of these defaults."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    create_model,
+    field_validator,
+)
+
+from fpbetter.recipe import Recipe, Share
+from fpbetter.threat import Threat
+from moras.settings import parsing
+from moras.settings.scopes import Scope
+
+Count = Annotated[int, Field(ge=1)]
+Attacks = Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(parsing.lower_case)]
+Names = Annotated[tuple[str, ...], BeforeValidator(parsing.listed)]
+Amount = Annotated[int, Field(ge=1), BeforeValidator(parsing.amount)]
+Seeds = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(parsing.lower_case)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parsing.duration)]
+Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        is_switch = cls.model_fields[str(info.field_name)].annotation in (bool, bool | None)
+        if isinstance(value, bool) and not is_switch:
+            raise ValueError("this setting is not a switch")
+        return value
+
+
+# What a model's figures depend on travels with it: from a search, and into later evaluations.
+CARRIED = Scope.INHERITED_WITH_DATA | Scope.FROM_MODEL
+
+
+class Shared(Settings):
+    dataset: Annotated[str, BeforeValidator(parsing.dataset), Scope.DATA, CARRIED] = "cifar10"
+    """Your class folders or .npz file, or cifar10, cifar100, digits, tiny-imagenet, imagenet."""
+    data_dir: Annotated[Location | None, Scope.DATA, Scope.PATH, CARRIED] = None
+    """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
+    image_size: Annotated[int | None, Field(ge=4, le=512), Scope.DATA, CARRIED] = None
+    """Resize the images to this height and width. Default: their own up to 64, and else 32."""
+    stream: Annotated[bool | None, Scope.RESUMABLE] = None
+    """Read image files a batch at a time. Default: if they are large or would fill the memory."""
+    epsilon: Annotated[float, BeforeValidator(parsing.epsilon), CARRIED] = 8 / 255
+    """How far an attack may move each pixel, on a scale of 0..1, such as 8/255."""
+    seed: Annotated[int, Field(ge=0), Scope.FROM_MODEL] = 0
+    """Decides every random choice."""
+    device: Annotated[str, Scope.RESUMABLE] = "auto"
+    """auto, cpu, cuda (every GPU) or cuda:N."""
+    workers: Annotated[int | None, Field(ge=1, le=4096), Scope.RESUMABLE] = None
+    """Processes that work side by side. Default: as many as cores or GPUs and memory allow."""
+    ray: Annotated[str | None, Scope.RESUMABLE] = None
+    """Work on the existing Ray cluster at this HOST:PORT."""
+    time_limit: Annotated[Duration | None, Scope.RESUMABLE] = None
+    """Stop cleanly after this long, such as 600, 90m or 12h."""
+    transfer_epochs: Annotated[Count, Scope.EVALUATION] = 2
+    """Epochs of the normally trained network that the transfer attack comes from."""
+    transfer_source: Annotated[str, Scope.EVALUATION] = "DARTS"
+    """That network's architecture."""
+
+    @property
+    def threat(self) -> Threat:
+        return Threat("linf", self.epsilon)
+
+
+def _settings_from_recipe(**scopes: Scope) -> Any:
+    """Every field of `Recipe` is a setting, so a field is declared there alone."""
+    declared: dict[str, Any] = {
+        name: (Annotated[field.annotation, field, scopes.get(name, Scope(0))], field.default)
+        for name, field in vars(Recipe)["__pydantic_fields__"].items()
+        if name not in Shared.model_fields
+    }
+    return create_model("RecipeSettings", __base__=Settings, **declared)
+
+
+if TYPE_CHECKING:
+
+    class RecipeSettings(Settings, Recipe): ...
+
+else:
+    RecipeSettings = _settings_from_recipe(
+        epochs=Scope.SEARCH_ONLY,
+        batch_size=Scope.SEARCH_ONLY,
+        learning_rate=Scope.SEARCH_ONLY,
+        schedule=Scope.SEARCH_ONLY,
+        weight_decay=Scope.SEARCH_ONLY,
+        label_smoothing=Scope.SEARCH_ONLY,
+        flip=Scope.INHERITED_WITH_DATA,
+    )
+
+
+class Training(RecipeSettings):
+    space: str = "darts"
+    """What genes describe: darts (32 genes), nb201 (6 genes), or your own as module:Class."""
+    channels: Annotated[int, Field(ge=2, le=1024), Scope.SEARCH_ONLY] = 16
+    """Width of the first cells; it doubles at each reduction."""
+    cells: Annotated[int, Field(ge=1, le=200), Scope.SEARCH_ONLY] = 5
+    """Number of cells. In the space darts, two of them are reductions."""
+    skeleton: Annotated[Literal["residual", "plain"], Scope.INHERITED] = "residual"
+    """residual gives each cell a shortcut, which fp-better needs; plain is the paper's."""
+    stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 1
+    """2 halves the images in the first layer, for about a quarter of the cost."""
+    train_images: Annotated[int | None, Field(ge=2), Scope.SEARCH_ONLY] = None
+    """How many images to train on."""
+    val_images: Annotated[int, Field(ge=2), Scope.SEARCH_ONLY] = 2000
+    """How many images of the training split to set aside for every choice."""
+
+
+class EvaluationEffort(Settings):
+    test_images: Annotated[Count | None, Scope.EVALUATION] = None
+    """How many test images every attack is run on."""
+    autoattack_images: Annotated[Count | None, Scope.EVALUATION] = None
+    """A smaller number of them for AutoAttack."""
+    restarts: Annotated[int, Field(ge=1, le=1000), Scope.EVALUATION] = 1
+    """How often each attack with a random start tries an image."""
+    checks: Annotated[bool, Scope.EVALUATION] = True
+    """Look for masked gradients, and measure accuracy against epsilon."""
+
+
+class EvaluationOptions(EvaluationEffort):
+    attacks: Annotated[Attacks, Scope.EVALUATION] = (
+        "pgd-10",
+        "pgd-20",
+        "pgd-50",
+        "cw",
+        "autoattack",
+    )
+    """Comma-separated: fgsm, bim, pgd, ffgsm, pgd-K, cw, transfer, substitute, square, autoattack,
+    or your own as module:function."""
+    checkpoint: Annotated[Literal["best", "last"], Scope.EVALUATION] = "best"
+    """Which weights to evaluate."""
+    transfer_from: Annotated[Location | None, Scope.EVALUATION] = None
+    """A stored model to take the transfer attack from, instead of training a source."""
+    split: Annotated[Literal["test", "val"], Scope.EVALUATION] = "test"
+    """Score test images or, to choose between models, the model's validation images."""
+
+
+class CalibrateSettings(Training, Shared):
+    attacks: Annotated[Attacks, Scope.SEARCH_ONLY] = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
+    """What networks are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+    references: Names = ()
+    """The networks, or `all` 18, whose errors give f2's means and deviations."""
+
+
+class SearchSettings(CalibrateSettings):
+    budget: Annotated[int, Field(ge=1, le=1_000_000), Scope.RESUMABLE] = 200
+    """The number of trainings. A larger one extends a finished search."""
+    strategy: Literal["surrogate", "nsga2", "random"] = "surrogate"
+    """How candidates are chosen: by a model of the results, as in the paper, or at random."""
+    objective: Literal["mean", "random", "fgsm", "worst", "clean"] = "mean"
+    """f2 from all attacks, a random one, FGSM or each image's worst; clean selects by f1 alone."""
+    repeat_share: Annotated[float, Field(ge=0, le=0.75)] = 0
+    """The share of the budget, at its end, that trains the leaders again, if it is 16 or more."""
+    table: Annotated[Location | None, Scope.PATH] = None
+    """Look accuracies up in this CSV file instead of training: genes, clean, and attacks."""
+    max_parameters: Amount | None = None
+    """Train no candidate with more parameters than this, such as 50k or 1.5M."""
+    max_flops: Amount | None = None
+    """Train no candidate with more FLOPs an image than this, at two for each multiply-add."""
+    start_from: Names = ()
+    """The first candidates: published cells, finalists, searches' folders or genes. Repeatable."""
+    population: Annotated[int | None, Field(ge=2), Scope.KEPT] = None
+    """NSGA-II's population. Default: 15; for nsga2, a fifth of the budget, between 8 and 30."""
+    lag: Annotated[Count | None, Scope.KEPT] = None
+    """Except in nsga2, candidate i waits for results 0..i-lag. Default: 2 x workers, at least 8."""
+    error_statistics: dict[str, tuple[Share, Share]] | None = None
+    """Each attack's mean error and deviation for f2, as in the file that calibrate writes."""
+
+    def defaults(self, workers: int) -> dict[str, int]:
+        """Those that depend on the strategy, the budget and the hardware."""
+        population = min(30, max(8, round(self.budget / 5))) if self.strategy == "nsga2" else 15
+        return {"population": population, "lag": max(8, 2 * workers)}
+
+
+class EvaluateSettings(EvaluationOptions, Shared):
+    pass
+
+
+class RetrainOptions(EvaluationOptions, Training):
+    val_images: Annotated[int, Field(ge=0)] = 2000
+    """How many images of the training split choose the best epoch; with 0, it is the last."""
+
+
+class RetrainSettings(RetrainOptions, Shared):
+    arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
+    """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes."""
+
+
+class RunSettings(EvaluationEffort, SearchSettings):
+    baselines: Annotated[Names, Scope.RESUMABLE] = ()
+    """Architectures to train and evaluate beside the finalists, such as DARTS,ResNet-18."""
+    retrain: RetrainOptions | None = None
+
+
+class TuneSettings(Training, Shared):
+    arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
+    """A finalist, a published cell, a residual network such as ResNet-18, or genes."""
+    budget: Annotated[int, Field(ge=1, le=10_000), Scope.RESUMABLE] = 12
+    """The number of trials. A larger one extends a finished tuning."""
+    tune: Annotated[tuple[str, ...], BeforeValidator(parsing.tuned)] = ("mu",)
+    """What to tune besides mu: p-min, step-size, learning-rate."""
+    variant: Literal["code", "paper"] = "paper"
+    """FP-Better as in its paper, or as in its authors' code, whose rule rarely lets mu act."""
+    leaders: Annotated[int, Field(ge=0, le=20), Scope.EVALUATION] = 2
+    """How many of the best trials are trained again, beside the default; 0 for none."""
+    repeats: Annotated[int, Field(ge=2, le=20), Scope.EVALUATION] = 3
+    """The new seeds for each of them."""
+    autoattack_images: Annotated[Count | None, Scope.EVALUATION] = None
+    """How many validation images they are ranked on, under AutoAttack."""
+    lag: Annotated[Count | None, Scope.KEPT] = None
+    """Trial i is chosen from trials 0..i-lag. Default: the number of workers."""
+
+
+class CompareSettings(RetrainOptions, Shared):
+    arch: Names = ()
+    """Comma-separated architectures. For genes, repeat the flag."""
+    method: Annotated[tuple[str, ...], BeforeValidator(parsing.lower_case)] = ()  # type: ignore[assignment]
+    """Comma-separated training methods."""
+    seeds: Annotated[Seeds, Scope.EVALUATION] = ()
+    """Comma-separated seeds. Default: --seed and the next two."""
+    vary: Annotated[tuple[str, ...], BeforeValidator(parsing.one_or_more)] = ()
+    """Another setting and its values, such as epsilon=4/255,8/255. Repeatable."""
+    checks: Annotated[bool, Scope.EVALUATION] = False
+    """Look for masked gradients in every model, and measure its accuracy against epsilon."""
+    landscape: Annotated[bool, Scope.EVALUATION] = False
+    """Also draw each row's loss landscape."""
+    budget: Annotated[int | None, Field(ge=1, le=1_000_000), Scope.RESUMABLE] = None
+    """The trainings of each search that a row needs."""
+    references: Names = ()
+    """The reference networks of those searches."""
+
+
+TrainingSettings = SearchSettings | RetrainSettings | TuneSettings
+COMMANDS: dict[str, type[Settings]] = {
+    "search": SearchSettings,
+    "retrain": RetrainSettings,
+    "evaluate": EvaluateSettings,
+    "run": RunSettings,
+    "tune": TuneSettings,
+    "compare": CompareSettings,
+    "calibrate": CalibrateSettings,
+}

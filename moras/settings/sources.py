@@ -1,0 +1,180 @@
+"""Where settings come from: defaults, then presets, then files, then flags."""
+
+import json
+import tomllib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import ValidationError
+
+from moras.errors import InputError, did_you_mean
+from moras.settings.declarations import (
+    COMMANDS,
+    Settings,
+    Shared,
+)
+
+Values = dict[str, Any]
+Stage = Literal["search", "retrain", "tune", "compare"]
+S = TypeVar("S", bound=Settings)
+
+SECTIONS = {name: COMMANDS[name] for name in get_args(Stage)}
+# A wheel carries configs/ inside the package; a checkout has it beside the package.
+_IN_WHEEL = Path(__file__).parents[1] / "presets"
+CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for: presets by name, and settings from files and flags."""
+
+    presets: tuple[str, ...]
+    given: Values
+
+    def over(self, inherited: Values) -> "Request":
+        return replace(self, given=inherited | self.given)
+
+    def overriding(self, **values: Any) -> "Request":
+        return replace(self, given=self.given | values)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The presets that were named, and each file's settings followed by the flags'."""
+
+    presets: tuple[str, ...]
+    layers: tuple[Values, ...]
+
+    @classmethod
+    def read(cls, configs: Sequence[str], flags: Values) -> "Sources":
+        named: list[str] = []
+        files = []
+        for name in configs:
+            files += [] if name in preset_names() else [_read_file(Path(name))]
+            named += [name] if name in preset_names() else files[-1].get("presets", [])
+        return cls(tuple(dict.fromkeys(named)), (*files, flags))
+
+    def request(
+        self, kind: type[Settings], section: Stage, shared: Collection[str] | None = None
+    ) -> Request:
+        """`shared` limits which settings outside the section's own table apply."""
+        given: Values = {}
+        for layer in self.layers:
+            given |= _select(layer, kind, section, shared)
+        # A preset's data set counts as given: it is needed before the rest is resolved.
+        given = preset_values(self.presets, kind, section, only={"dataset"}) | given
+        return Request(self.presets, checked(kind, given).model_dump(include=set(given)))
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.rglob("*.toml"))
+
+
+def preset_layers(names: Sequence[str]) -> list[Values]:
+    """Each preset, after those that it builds on."""
+    layers = []
+    for name in names:
+        layer = _read_file(next(CONFIGS.rglob(f"{name}.toml")))
+        layers += [*preset_layers(layer.get("presets", [])), layer]
+    return layers
+
+
+def preset_values(
+    names: Sequence[str], kind: type[Settings], section: Stage, only: Collection[str] = ()
+) -> Values:
+    values: Values = {}
+    for layer in preset_layers(names):
+        values |= _select(layer, kind, section)
+    return {name: value for name, value in values.items() if not only or name in only}
+
+
+def default_preset(dataset: str, device: str) -> str:
+    if dataset in ("tiny-imagenet", "imagenet"):
+        return dataset
+    return "demo" if dataset == "digits" else "cpu" if device == "cpu" else "gpu"
+
+
+def checked(kind: type[S], values: Values) -> S:
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+
+
+def as_json(kind: type[Settings], values: Values) -> Values:
+    """Spelled as a folder stores them."""
+    return checked(kind, values).model_dump(mode="json", include=set(values))
+
+
+def describe(error: ValidationError) -> str:
+    first = error.errors()[0]
+    name = ".".join(str(part) for part in first["loc"]).replace("_", "-")
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    return f"invalid {name} {first['input']!r}: {reason}"
+
+
+def config_file(presets: Sequence[str], section: Stage, values: Values) -> bytes:
+    """What --config takes: the data's settings at the top, and the others in the stage's table."""
+    shared = {name: value for name, value in values.items() if name in Shared.model_fields}
+    own = {name: value for name, value in values.items() if name not in shared}
+    return _as_toml({"presets": presets, **shared, section: own}).encode()
+
+
+def _as_toml(values: Values, within: str = "") -> str:
+    """Of plain values and tables of them. JSON spells those as TOML does."""
+    lines = []
+    for name, value in sorted(values.items(), key=lambda pair: isinstance(pair[1], dict)):
+        if isinstance(value, dict):
+            lines += [f"\n[{within}{name}]", _as_toml(value, f"{within}{name}.")]
+        elif value is not None:
+            lines += [f"{name} = {json.dumps(value, ensure_ascii=False)}"]
+    return "\n".join([*lines, ""])
+
+
+def _select(
+    layer: Values, kind: type[Settings], section: Stage, shared: Collection[str] | None = None
+) -> Values:
+    values = {name: value for name, value in layer.items() if shared is None or name in shared}
+    if isinstance(values.get("tune"), dict):  # the table, not the setting of that name
+        del values["tune"]
+    # Tunings and comparisons are made of retrainings.
+    for name in ("retrain", section) if section in ("tune", "compare") else (section,):
+        values |= layer[name] if isinstance(layer.get(name), dict) else {}
+    if "test_images" in values and section != "tune":
+        values.setdefault("autoattack_images", None)
+    return {name: value for name, value in values.items() if name in kind.model_fields}
+
+
+def _read_file(path: Path) -> Values:
+    if not path.is_file():
+        advice = did_you_mean(str(path), preset_names())
+        raise InputError(f"config file {path} does not exist, and is not a preset{advice}")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        content = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read config file {path}: {error}") from None
+    settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
+    values = known(
+        content, [*settings, *SECTIONS, "presets", "rows", "source", "baselines"], str(path)
+    )
+    for section in SECTIONS.keys() & values.keys():
+        if section != "tune" or isinstance(values[section], dict):
+            fields = list(SECTIONS[section].model_fields)
+            values[section] = known(values[section], fields, f"[{section}] of {path}")
+    presets = values.get("presets", [])
+    if not isinstance(presets, list) or not all(name in preset_names() for name in presets):
+        raise InputError(f"presets in {path} must be a list of presets' names, not {presets!r}")
+    return values
+
+
+def known(table: Any, names: Sequence[str], where: str) -> Values:
+    if not isinstance(table, dict):
+        raise InputError(f"{where} is not a table of settings")
+    values = {name.replace("-", "_"): value for name, value in table.items()}
+    for name in values:
+        if name not in names:
+            raise InputError(f"unknown setting {name!r} in {where}{did_you_mean(name, names)}")
+    return values

@@ -1,1 +1,0 @@
-"""The three stages of a run. Each is planned, which checks all input, and then carried out."""

@@ -1,0 +1,1 @@
+"""From settings to a trained network: what every command that trains has in common."""

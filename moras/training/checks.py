@@ -1,0 +1,75 @@
+"""Mistakes in a training's settings, which are refused before any long work."""
+
+import numpy as np
+import torch
+
+from fpbetter import Recipe, SkippableBlock
+from fpbetter.launching import check_kernels
+from fpbetter.methods import named_method
+from fpbetter.scoring import check_attacks
+from moras.data import Labelled
+from moras.errors import InputError, as_input_error, one_line
+from moras.settings.declarations import (
+    SearchSettings,
+    TrainingSettings,
+)
+from moras.training.spec import TrainSpec, lacks_branches
+from search_spaces import Architecture, find_architecture, find_space
+from search_spaces.catalog import SPACES
+
+
+def check_names(settings: TrainingSettings, architecture: Architecture | None) -> None:
+    with as_input_error():
+        find_space(settings.space)
+        find_architecture(settings.transfer_source)
+        named_method(settings.method)
+        check_attacks(getattr(settings, "attacks", ()))
+    if not Recipe(settings.method).samples_subnetworks:
+        return
+    skips = f"{settings.method} skips residual branches, and"
+    if lacks_branches(architecture):
+        raise InputError(f"{skips} {architecture} has none; use --method fgsm-rs")
+    if settings.skeleton == "plain" and (architecture is None or architecture.genes):
+        raise InputError(
+            f"{skips} the plain skeleton has none; add --method fgsm-rs, or use --skeleton residual"
+        )
+
+
+def check_contrast(images: Labelled, epsilon: float) -> None:
+    """As with integers of 0 and 1, or 12-bit scans in 16-bit files."""
+    span = int(np.ptp(np.asarray(images[:64].pixels)))
+    if span <= 2 * 255 * epsilon and span < 32:
+        raise InputError(
+            f"the pixels span only {span} of 255 levels, which this epsilon would erase; "
+            "rescale the images, or lower --epsilon"
+        )
+
+
+def check_kernel_settings(settings: TrainingSettings, device: str) -> None:
+    if settings.kernels == "compiled" and isinstance(settings, SearchSettings):
+        raise InputError(
+            "compiling takes minutes for each network, so a search cannot use it; "
+            "on run, give --retrain.kernels compiled"
+        )
+    chosen = settings.model_dump(include={"method", "kernels", "logit_penalty"})
+    with as_input_error():
+        check_kernels(Recipe(**chosen), device)
+
+
+def check_network(spec: TrainSpec) -> None:
+    """A mistake in a user's space shows here, and does not use up a search's budget."""
+    blueprint = spec.blueprint
+    if blueprint.architecture.space in SPACES:
+        return
+    where = f"the space {blueprint.architecture.space}, for genes {blueprint.architecture},"
+    try:
+        model = spec.new_model("cpu").eval()
+        with torch.no_grad():
+            shape = tuple(model(torch.zeros(2, *spec.image_shape)).shape)
+    except Exception as error:  # a user's code can raise anything
+        raise InputError(f"{where} fails: {one_line(error)}") from None
+    if shape != (2, blueprint.classes):
+        raise InputError(f"{where} gives logits of shape {shape}, not {(2, blueprint.classes)}")
+    can_skip = any(isinstance(module, SkippableBlock) for module in model.modules())
+    if spec.recipe.samples_subnetworks and not can_skip:
+        raise InputError(f"{where} has no block to skip; use wrap_cell, or --method fgsm-rs")

@@ -1,0 +1,158 @@
+"""Turns a request into the settings of a search or a retraining, before any long work."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar, cast
+
+from fpbetter.methods import named_method
+from moras.data import Dataset, Split
+from moras.data.decoding import Sizing
+from moras.errors import InputError, as_input_error
+from moras.settings.declarations import (
+    Shared,
+    TrainingSettings,
+)
+from moras.settings.parsing import DATASETS
+from moras.settings.scopes import Scope, names_in
+from moras.settings.sources import (
+    SECTIONS,
+    Request,
+    Values,
+    checked,
+    default_preset,
+    preset_values,
+)
+from moras.storage.folder import RUNS, Origin, RunFolder
+from moras.training.adapting import scaled_to_data
+from moras.training.checks import check_contrast, check_kernel_settings, check_names, check_network
+from moras.training.spec import TrainSpec, method_for
+from moras.workers.hardware import Hardware, open_hardware
+from search_spaces import Architecture
+
+S = TypeVar("S", bound=TrainingSettings)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The data and the hardware that all stages of a command share."""
+
+    dataset: Dataset
+    hardware: Hardware
+    parent: Path = RUNS  # of the folders that are not named with --out
+    stored: dict[Path, list[tuple[Path, Values]]] = field(default_factory=dict)  # read once
+
+    @classmethod
+    def open(
+        cls, given: Values, hardware: Hardware | None = None, sizing: Sizing | None = None
+    ) -> "Context":
+        """`sizing` is a model's, to which a user's own images are brought."""
+        shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
+        if shared.image_size or shared.dataset in DATASETS:
+            sizing = Sizing(shared.image_size, shared.image_size) if shared.image_size else None
+        dataset = Dataset(shared.dataset, shared.data_dir, sizing, shared.stream)
+        return cls(dataset, hardware or open_hardware(shared))
+
+    def within(self, parent: Path) -> "Context":
+        return replace(self, parent=parent)
+
+    def presets(self, request: Request) -> tuple[str, ...]:
+        if request.given.get("table"):
+            return request.presets or ("table",)
+        return request.presets or (default_preset(self.dataset.name, self.hardware.device),)
+
+
+@dataclass(frozen=True)
+class Setup(Generic[S]):
+    """What every stage that trains has: its settings, its images and its folder."""
+
+    context: Context
+    folder: RunFolder
+    presets: tuple[str, ...]
+    base: Values  # the defaults and presets as they were, so that a new release changes no run
+    settings: S
+
+    @property
+    def split(self) -> Split:
+        return self.context.dataset.split(self.settings.train_images, self.settings.val_images)
+
+    def fingerprint(self) -> str:
+        return self.split.fingerprint()
+
+    def origin(self, **extra_settings: Any) -> Origin:
+        settings = self.settings.model_dump(mode="json") | extra_settings
+        return Origin(self.presets, self.base, settings, self.fingerprint())
+
+    def claimed(self, **extra_settings: Any) -> AbstractContextManager[None]:
+        return self.folder.claimed(self.origin(**extra_settings), self.context.hardware.describe())
+
+    def keeping(self, budget: int, defaults: Values) -> Self:
+        """With the defaults that were worked out for it. They count as part of its presets."""
+        base = self.base | {n: value for n, value in defaults.items() if self.base[n] is None}
+        kept = {name: getattr(self.settings, name) or defaults[name] for name in defaults}
+        settings = self.settings.model_copy(update=kept | {"budget": budget})
+        return replace(self, settings=cast(S, settings), base=base)
+
+    def new_spec(self, architecture: Architecture) -> TrainSpec:
+        classes = len(self.context.dataset.classes)
+        spec = TrainSpec.of(architecture, self.settings, self.split.train, classes)
+        check_network(spec)
+        return spec
+
+    def describe(self) -> str:
+        settings, dataset, copies = self.settings, self.context.dataset, self.split.kept_out
+        line = (
+            f"Preset {', '.join(self.presets)} on {self.context.hardware.device}; {dataset.name}, "
+            f"{len(dataset.classes)} classes, {settings.train_images:,} training and "
+            f"{settings.val_images:,} validation images; "
+            f"{settings.epochs} epoch(s) of {settings.method}"
+        )
+        if settings.kernels == "compiled":
+            line += ", after some minutes of compiling"
+        if copies:
+            line += f". {copies:,} copies of validation or test images are kept out"
+        return line
+
+
+def resolve(
+    kind: type[S], request: Request, folder: RunFolder, context: Context, arch: Architecture | None
+) -> Setup[S]:
+    section = next(name for name, own in SECTIONS.items() if own is kind)
+    record = folder.record()
+    stored = record is not None and list(request.presets) in ([], record["presets"])
+    if record and stored:
+        presets, base = tuple(record["presets"]), record["base"]
+        request = request.over({n: record["settings"][n] for n in names_in(kind, Scope.KEPT)})
+    else:
+        presets = context.presets(request)
+        base = checked(kind, preset_values(presets, kind, section)).model_dump(mode="json")
+        base |= _suited_to_the_method(base | request.given, arch)
+
+    early = checked(kind, base | request.given)
+    trains = not request.given.get("table")
+    if trains:
+        check_names(early, arch)
+        check_kernel_settings(early, context.hardware.device)
+    known = None if stored else {"dataset", *request.given}  # a fresh preset is not yet scaled
+    folder.check_settings(early.model_dump(mode="json", include=known, exclude_none=True))
+
+    if not trains:
+        return Setup(context, folder, presets, base, early)
+    if not stored:
+        base = base | scaled_to_data(base, request.given, context.dataset, section)
+    settings = checked(kind, base | request.given)
+    split = context.dataset.split(settings.train_images, settings.val_images)
+    if named_method(settings.method).holds_out and len(split.train) < 3:
+        raise InputError(f"{settings.method} holds a batch out, so it needs more training images")
+    if context.dataset.own:
+        check_contrast(split.train, settings.epsilon)
+    settings = checked(kind, base | request.given | {"train_images": len(split.train)})
+    return Setup(context, folder, presets, base, settings)
+
+
+def _suited_to_the_method(values: Values, architecture: Architecture | None) -> Values:
+    """Changes to a preset, under whatever the user gave."""
+    with as_input_error():
+        advised = dict(named_method(values["method"]).advised)
+    method = method_for(architecture, values["method"])
+    return advised if method == values["method"] else advised | {"method": method}

@@ -1,0 +1,90 @@
+"""The one training task, which serves candidates, trials, calibration and retraining."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fpbetter import Epoch, Scores, Trainer, validate
+from fpbetter.state import pack, unpack
+from moras.output import terminal
+from moras.training.spec import TrainSpec
+from moras.workers.pool import Worker
+from search_spaces.folding import folded
+from search_spaces.sizes import count_parameters
+
+TRAINING_SHARE = 0.8  # of a scored training's time, for the progress line
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    content: bytes
+    epoch: Epoch | None  # that has just ended; None within one
+
+
+class Trained(NamedTuple):
+    status: str  # "ok", or why the last weights are unfit
+    accuracy: dict[str, float]  # of those weights, on validation images
+    parameters: int | None
+    seconds: float
+    history: Sequence[Epoch] = ()
+
+    def describe(self) -> str:
+        return terminal.accuracies(self.accuracy) if self.status == "ok" else self.status
+
+
+@dataclass(frozen=True)
+class Train:
+    """With `attacks`, the network is scored once, at the end. Otherwise every epoch is validated
+    and yields a checkpoint, which the parent stores and from which any worker can continue.
+    """
+
+    spec: TrainSpec
+    checkpoint: bytes | None = None
+    until: int | None = None  # the step after which it stops, and yields a checkpoint
+    attacks: tuple[str, ...] = ()
+    worst: bool = False  # also score the share of images that withstand all of the attacks
+    stop_when: Callable[[Sequence[Epoch]], bool] = lambda _history: False
+
+    def __call__(self, worker: Worker) -> Generator[Checkpoint, None, Trained]:
+        start, recipe = time.perf_counter(), self.spec.recipe
+        model = self.spec.new_model(worker.device)
+        validation = None if self.attacks else worker.images("val")
+        trainer = Trainer(model, worker.images("train"), recipe, validation or None)
+        if self.checkpoint:
+            trainer.restore(*unpack(self.checkpoint))
+        history, until = trainer.history, math.inf if self.until is None else self.until
+
+        def report(share: float) -> None:
+            of_epoch = share * recipe.epochs - len(history)
+            worker.report(TRAINING_SHARE * share if self.attacks else of_epoch)
+
+        while not (trainer.finished or trainer.steps_done >= until or self.stop_when(history)):
+            epoch = None
+            if until < (len(history) + 1) * trainer.steps_per_epoch:
+                trainer.run_steps(int(until) - trainer.steps_done, report)
+            else:
+                epoch = trainer.run_epoch(report)
+            if not self.attacks or trainer.steps_done == until:
+                yield Checkpoint(pack(*trainer.state()), epoch)
+        parameters = count_parameters(model)  # scoring folds BatchNorm away
+        scores = self._scores(trainer, worker) if self.attacks else Scores({})
+        status = (history[-1].unfit if history else None) or scores.unfit or "ok"
+        seconds = round(time.perf_counter() - start, 3)
+        return Trained(status, scores.accuracy, parameters, seconds, history)
+
+    def _scores(self, trainer: Trainer, worker: Worker) -> Scores:
+        transferred = worker.arrays.get("transferred")
+        return validate(
+            folded(trainer.result),
+            worker.images("val"),
+            self.attacks,
+            trainer.recipe.threat,
+            seed=self.spec.seed,
+            transferred=None if transferred is None else torch.from_numpy(transferred),
+            check_collapse=trainer.recipe.claims_robustness,
+            worst=self.worst,
+        )

@@ -1,0 +1,35 @@
+"""The memory that a worker needs for a network."""
+
+from functools import cache
+
+import torch
+from torch import nn
+
+from search_spaces.blueprint import Blueprint
+from search_spaces.catalog import build
+from search_spaces.sizes import count_activations, count_parameters
+
+WORKER_BASE_BYTES = 5e8
+# Peak bytes for each pixel of a batch, after the stem, times channels times cells.
+CELL_BYTES = 150
+ACTIVATION_BYTES, WEIGHT_BYTES = 16, 48  # with gradients, momentum and a checkpoint's copies
+
+
+@cache
+def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: int) -> float:
+    """A worker's likely memory, to decide how many fit before any has run."""
+    if blueprint.architecture.genes:
+        pixels = image_shape[1] * image_shape[2] / blueprint.stem_stride**2
+        return (
+            WORKER_BASE_BYTES
+            + CELL_BYTES * batch_size * pixels * blueprint.channels * blueprint.cells
+        )
+    with torch.device("meta"):
+        return module_bytes(build(blueprint), image_shape, batch_size)
+
+
+def module_bytes(spare: nn.Module, image_shape: tuple[int, ...], batch_size: int) -> float:
+    activations = batch_size * count_activations(spare, image_shape)
+    return (
+        WORKER_BASE_BYTES + ACTIVATION_BYTES * activations + WEIGHT_BYTES * count_parameters(spare)
+    )
