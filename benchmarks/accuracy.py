@@ -13,8 +13,8 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from commands import run_textbook
 from PIL import Image
-from yardstick import run_textbook
 
 from moras.data import Labelled
 from moras.settings.declarations import SearchSettings

@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from commands import peak_memory, run_moras
 from made_up import lengthen_journal, write_images
-from yardstick import peak_memory, run_moras
 
 import moras
 

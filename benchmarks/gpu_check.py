@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import torch
 from agreement import CHECKS, TOLERANCES
+from commands import run_moras
 from made_up import write_images
 from PIL import Image
 from speed import our_candidates, textbook_seconds
-from yardstick import run_moras
 
 from moras.data import Dataset
 

@@ -12,7 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from yardstick import peak_memory, run_moras, run_textbook
+from commands import peak_memory, run_moras, run_textbook
 
 WORK = {"channels": 16, "cells": 5, "epochs": 2, "train": 2048, "val": 64, "seed": 100}
 RECIPE = {"config": "cpu", "stem_stride": 1, "batch_size": 128, "crop": True}

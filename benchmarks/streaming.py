@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from commands import peak_memory, run_moras
 from PIL import Image
-from yardstick import peak_memory, run_moras
 
 WORDS = (
     "retrain --dataset imagenet --space nb201 --arch 000200 --channels 2 --cells 1 --epochs 1 "

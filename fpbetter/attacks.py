@@ -1,5 +1,6 @@
 """FGSM, BIM, PGD, FFGSM and C&W: one loop of signed steps inside the epsilon-ball."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ class NonFiniteError(ArithmeticError):
 
 
 def require_finite(values: Tensor, what: str = "logits") -> Tensor:
-    if not values.detach().abs().amax().isfinite():  # several times quicker than a mask
+    # Several times quicker than a mask.
+    if values.numel() and not values.detach().abs().amax().isfinite():
         raise NonFiniteError(f"non-finite {what}")
     return values
 
@@ -44,12 +46,22 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return _leads_of_rivals(logits, labels).amax(1).sum()
 
 
+def targeted_margin(logits: Tensor, pairs: Tensor) -> Tensor:
+    """`pairs` holds each image's label and its target."""
+    return logits.gather(1, pairs).diff().sum()
+
+
 @dataclass(frozen=True)
 class Attack:
     steps: int
     step_size: float  # in epsilons
     random_start: bool
     loss: Loss = log_odds
+    decays: bool = False  # the step falls to 0 along a cosine
+
+    def size_at(self, step: int) -> float:
+        share = (1 + math.cos(math.pi * step / self.steps)) / 2 if self.decays else 1
+        return self.step_size * share
 
 
 ATTACKS = {
@@ -111,6 +123,7 @@ def perturb(
     *,
     stop_when_fooled: bool = False,
     batch_size: int | None = None,
+    targets: Tensor | None = None,
 ) -> Tensor:
     """The attack's last iterate or, with `stop_when_fooled`, each image's first wrong one.
 
@@ -121,9 +134,10 @@ def perturb(
     adversarial = threat.project(x + threat.sample(x), x) if attack.random_start else x.clone()
     rows: Tensor | slice = slice(None)
     unbeaten = torch.arange(len(x), device=x.device)
-    for _ in range(attack.steps):
+    goals = labels if targets is None else torch.stack([labels, targets], 1)
+    for step in range(attack.steps):
         logits, gradient = _batched_gradient(
-            model, attack.loss, adversarial[rows], labels[rows], batch_size
+            model, attack.loss, adversarial[rows], goals[rows], batch_size
         )
         if stop_when_fooled:
             right = is_right(logits, labels[rows])
@@ -131,6 +145,6 @@ def perturb(
             gradient = require_finite(gradient, "gradients")[right]
             if len(unbeaten) == 0:
                 break
-        moved = adversarial[rows] + threat.step(gradient, attack.step_size)
+        moved = adversarial[rows] + threat.step(gradient, attack.size_at(step))
         adversarial[rows] = threat.project(moved, x[rows])
     return adversarial

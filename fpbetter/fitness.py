@@ -67,8 +67,14 @@ def validate(
 
 
 def _predicts_one_class(model: nn.Module, images: AnyImages, right: Tensor) -> bool:
-    # Right answers in several classes usually settle it, without another pass.
-    hits = images.labels.cpu()[right].bincount(minlength=1)
-    if hits.sum() - hits.max() >= (1 - ONE_CLASS_SHARE) * len(images):
+    """Each class counts alike, or a model that is right about a rare class would be caught too."""
+    labels = images.labels.cpu()
+    counts = labels.bincount()
+    if (classes := int(counts.count_nonzero())) < 2:
         return False
-    return bool(predictions(model, images).bincount().max() > ONE_CLASS_SHARE * len(images))
+    weights = 1 / (counts[labels] * classes)
+    # Right answers in several classes usually settle it, without another pass.
+    hits = labels.bincount(weights * right)
+    if hits.sum() - hits.max() >= 1 - ONE_CLASS_SHARE:
+        return False
+    return bool(predictions(model, images).bincount(weights).max() > ONE_CLASS_SHARE)

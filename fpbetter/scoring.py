@@ -1,6 +1,7 @@
 """Which images a model gets right, clean and under attack."""
 
 import math
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -20,15 +21,21 @@ from fpbetter.attacks import (
 )
 from fpbetter.autoattack import SQUARE_QUERIES, autoattack
 from fpbetter.images import AnyImages, Images
+from fpbetter.margin import TARGETS, TOWARDS_A_TARGET, margin_attack
 from fpbetter.plugins import find_plugin, is_plugin
 from fpbetter.runtime import derive_seed, device_of, evaluating
 from fpbetter.threat import Threat, ThreatOrEpsilon
 
-ATTACK_NAMES = (*ATTACKS, "transfer", "substitute", "square", "autoattack")
+ATTACK_NAMES = (*ATTACKS, "margin", "transfer", "substitute", "square", "autoattack")
 # It ignores epsilon, and walks from the image itself until the model is wrong.
 UNBOUNDED, UNBOUNDED_WALK, ANY_DISTANCE = "unbounded", Attack(100, 0.02, random_start=False), 0.999
 CPU_BATCH, GPU_BATCH = 128, 256
+CPU_BATCH_SIDE, GPU_BATCH_SIDE = 64, 96  # of the largest images that fill such a batch
 VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
+
+
+class LeftTheBall(UserWarning):
+    """A user's attack moved an image further than epsilon, so its images were clipped."""
 
 
 def square_queries(name: str) -> int | None:
@@ -58,17 +65,25 @@ def passes(name: str) -> tuple[int, int]:
         return 900 + SQUARE_QUERIES, 1900
     if name in ("clean", "transfer", "substitute"):
         return (substitute.STEPS if name == "substitute" else 1), 0
+    if name == "margin":
+        return 1 + TARGETS, TARGETS * TOWARDS_A_TARGET.steps
     if queries := square_queries(name):
         return queries, 0
     return 1, named_attack(name).steps if is_signed(name) else 20  # a guess for the others
 
 
-def scoring_batch_size(model: nn.Module) -> int:
-    return GPU_BATCH if device_of(model).type == "cuda" else CPU_BATCH
+def scoring_batch_size(device: str, image_shape: Sequence[int]) -> int:
+    """Large images go in smaller batches, so that memory does not grow with their size."""
+    size, side = (GPU_BATCH, GPU_BATCH_SIDE) if device == "cuda" else (CPU_BATCH, CPU_BATCH_SIDE)
+    return max(1, min(size, size * side**2 // math.prod(image_shape[-2:])))
+
+
+def _batch_size(model: nn.Module, images: AnyImages) -> int:
+    return scoring_batch_size(device_of(model).type, images[:1].to("cpu").pixels.shape)
 
 
 def predictions(model: nn.Module, images: AnyImages) -> Tensor:
-    size, device = scoring_batch_size(model), device_of(model)
+    size, device = _batch_size(model, images), device_of(model)
     with evaluating(model, seed=0):
         batches = (images[i : i + size].to(device) for i in range(0, len(images), size))
         return torch.cat([require_finite(model(b.floats())).argmax(1) for b in batches]).cpu()
@@ -110,15 +125,15 @@ def outcomes(
 
 
 def _group_size(model: nn.Module, images: AnyImages, name: str) -> int:
-    batch = scoring_batch_size(model)
-    if not is_signed(name):
+    batch = _batch_size(model, images)
+    if not is_signed(name) and name != "margin":
         return batch
     values = math.prod(images[:1].to("cpu").pixels.shape)
     return batch * max(1, VALUES_IN_A_GROUP // (batch * values))
 
 
 def _withstands(model: nn.Module, images: AnyImages, name: str, threat: Threat) -> Tensor:
-    group, size = images.to(device_of(model)), scoring_batch_size(model)
+    group, size = images.to(device_of(model)), _batch_size(model, images)
     attacked = adversarial_images(model, group.floats(), group.labels, name, threat)
     logits = torch.cat([model(batch) for batch in attacked.split(size)])
     return is_right(logits, group.labels).cpu()
@@ -129,6 +144,9 @@ def adversarial_images(
 ) -> Tensor:
     if name == "transfer":  # these were made beforehand
         return x
+    size = scoring_batch_size(x.device.type, x.shape)
+    if name == "margin":
+        return margin_attack(model, x, labels, threat, size)
     if name == "substitute":
         return substitute.substitute_attack(model, x, labels, threat)
     if name == "autoattack" or square_queries(name):
@@ -138,17 +156,19 @@ def adversarial_images(
             made = find_plugin(name)(model, x.clone(), labels.clone(), threat.epsilon)
         if not isinstance(made, Tensor) or made.shape != x.shape:
             raise ValueError(f"{name} must return a tensor of the images' shape")
-        return threat.project(require_finite(made.detach().to(x), f"images from {name}"), x)
+        made = require_finite(made.detach().to(x), f"images from {name}").clamp(0, 1)
+        if not torch.allclose(made, clipped := threat.project(made, x), atol=1e-6):
+            warnings.warn(f"{name} went beyond epsilon, and was clipped", LeftTheBall, stacklevel=2)
+        return clipped
     attack = UNBOUNDED_WALK if name == UNBOUNDED else named_attack(name)
     threat = replace(threat, epsilon=ANY_DISTANCE) if name == UNBOUNDED else threat
-    size = scoring_batch_size(model)
     return perturb(model, x, labels, attack, threat, stop_when_fooled=True, batch_size=size)
 
 
 def transfer_images(source: nn.Module, images: AnyImages, epsilon: ThreatOrEpsilon) -> Tensor:
     """FGSM images of `source`, to be scored on other models."""
     images.check_range()
-    size, made = scoring_batch_size(source), []
+    size, made = _batch_size(source, images), []
     with evaluating(source, seed=0):
         for start in range(0, len(images), size):
             batch = images[start : start + size].to(device_of(source))

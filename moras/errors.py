@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+MAX_QUOTED = 400
+
 
 class InputError(ValueError):
     """The user's input is at fault: exit code 2."""
@@ -36,5 +38,9 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    """A first line that ends with a colon has its cause on the next."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    kept = lines[: 2 if lines and lines[0].endswith(":") else 1]
+    return (
+        f"{type(error).__name__}: {' '.join(kept)[:MAX_QUOTED]}" if kept else type(error).__name__
+    )

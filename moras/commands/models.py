@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from fpbetter.plugins import is_plugin
 from moras.commands.plan import Plan
 from moras.commands.report import reporting
 from moras.errors import InputError, RunError
 from moras.evaluation.costs import evaluation_cost
-from moras.evaluation.plan import Evaluation, check_evaluation
+from moras.evaluation.foreign import foreign_name, open_foreign
+from moras.evaluation.plan import Evaluation
+from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.stage import evaluate_all
 from moras.evaluation.store import check_destination
-from moras.evaluation.targets import TargetModel, foreign_name
+from moras.evaluation.targets import TargetModel, carried_settings, context_for
 from moras.nas.names import choose_architecture
 from moras.output import terminal
 from moras.results import EvaluationResult, ModelResult
@@ -22,9 +25,10 @@ from moras.retraining.costs import retraining_costs
 from moras.retraining.finishing import Outcome, finish
 from moras.retraining.stage import Retraining
 from moras.settings.declarations import EvaluateSettings, RetrainSettings
-from moras.settings.scopes import Scope, names_in
+from moras.settings.parsing import dataset_label
 from moras.settings.sources import Request, Sources, checked, preset_values
 from moras.storage.folder import RUNS, locked
+from moras.training.checks import check_contrast
 from moras.training.model import StoredModel, read_card
 from moras.training.planning import Context
 from moras.workers.pool import Failure
@@ -64,9 +68,10 @@ def model_results(outcomes: Sequence[Outcome]) -> list[ModelResult]:
 
 
 def plan_evaluate(
-    model: str | Path | nn.Module, sources: Sources, out: Path | None
+    model: str | Path | nn.Module | ExportedProgram, sources: Sources, out: Path | None
 ) -> Plan[EvaluationResult]:
     request = sources.request(EvaluateSettings, "retrain")
+    model = model.module() if isinstance(model, ExportedProgram) else model
     if isinstance(model, nn.Module) or (isinstance(model, str) and is_plugin(model)):
         evaluation, home = _of_foreign(model, request, out), None
     else:
@@ -74,7 +79,9 @@ def plan_evaluate(
         stored = StoredModel.open(Path(model), named.get("checkpoint", "best"))
         evaluation, home = _of_stored(stored, request, out), stored.folder
     context, target, folder = evaluation.context, evaluation.target, evaluation.out
-    check_evaluation(evaluation.settings, request.given, target.scored, target.classes)
+    check_evaluation(evaluation.settings, request.given, target.scored.images, target.classes)
+    if context.dataset.own:
+        check_contrast(target.scored.images, evaluation.settings.epsilon)
 
     def run() -> EvaluationResult:
         with locked(folder), reporting(folder):
@@ -101,10 +108,9 @@ def _settings(request: Request, context: Context) -> EvaluateSettings:
 
 
 def _of_stored(model: StoredModel, request: Request, out: Path | None) -> Evaluation:
-    carried = names_in(EvaluateSettings, Scope.FROM_MODEL)
-    request = request.over({n: value for n, value in model.card.settings.items() if n in carried})
+    request = request.over(carried_settings(model))
     check_destination(out or model.folder, model.folder)
-    context = Context.open(request.given, sizing=model.card.sizing)
+    context = context_for(model, request.given)
     settings = _settings(request, context)
     target = TargetModel.of_stored(model, context.dataset, settings.split)
     return Evaluation.plan(target, settings, out or model.folder, context)
@@ -113,13 +119,11 @@ def _of_stored(model: StoredModel, request: Request, out: Path | None) -> Evalua
 def _of_foreign(model: str | nn.Module, request: Request, out: Path | None) -> Evaluation:
     if "dataset" not in request.given:
         raise InputError(f"give the --dataset that {foreign_name(model)} is to be scored on")
-    context = Context.open(request.given)
     label = re.sub(r"\W+", "-", foreign_name(model))
-    out = out or RUNS / f"evaluation-{context.dataset.name}-{label}"
+    out = out or RUNS / f"evaluation-{dataset_label(request.given['dataset'])}-{label}"
     check_destination(out, None)
-    settings = _settings(request, context)
-    target = TargetModel.of_foreign(model, context.dataset, settings.split)
-    return Evaluation.plan(target, settings, out, context)
+    target, context = open_foreign(model, request.given, request.given.get("split", "test"))
+    return Evaluation.plan(target, _settings(request, context), out, context)
 
 
 def next_step(
@@ -136,5 +140,6 @@ def next_step(
     everything = len(context.dataset.test) if attacked else None
     flags["epsilon"] = terminal.in_255ths(result.epsilon / (2 if attacked == everything else 1))
     if everything and attacked < everything:
-        flags["test_images"] = min(4 * attacked, everything)
+        flags["test_images"] = max(result.images, count := min(4 * attacked, everything))
+        flags["autoattack_images"] = count
     return ["evaluate", model, *terminal.flags(flags)]

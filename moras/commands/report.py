@@ -106,6 +106,7 @@ def _commands(folder: Path, record: dict[str, Any]) -> list[list[str]]:
 def _evaluation_words(model: str, result: EvaluationResult) -> list[str]:
     flags = {n: v for n, v in vars(result).items() if n in EvaluateSettings.model_fields}
     flags["attacks"] = ",".join(name for name in result.accuracy if name != "clean")
+    flags["classes"] = result.classes and ",".join(result.classes)
     flags["test_images"] = result.images
     flags["autoattack_images"] = result.attack_images.get("autoattack")
     words = ["evaluate", model, *terminal.flags(flags | {"checks": None})]

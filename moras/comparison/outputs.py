@@ -59,7 +59,7 @@ def _landscapes(outcomes: dict[str, Outcome]) -> dict[str, list[list[float]]]:
     losses = {}
     for label, outcome in outcomes.items():
         evaluation = outcome.retraining.evaluation("last")
-        if not evaluation.illustration.exists():
+        if not evaluation.is_illustrated:
             group = Group([evaluation])
             group.do([], illustrate=True)
             if group.failures:

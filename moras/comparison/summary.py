@@ -145,7 +145,8 @@ def footnotes(entries: list[RowResult], source: str | None) -> list[str]:
         images = max(result.images for result in results)
         fewer = "".join(f"; {name} on {count:,}" for name, count in counts if count < images)
         notes.append(
-            f"Accuracy in %, mean ± deviation over seeds, on {images:,} {split} images{fewer}."
+            f"Accuracy in %, mean ± deviation over seeds, on {images:,} {split} images{fewer}. "
+            "Attacks are L-infinity."
         )
         notes.append(f"Minutes are of training alone, on {results[0].hardware}.")
     if any(entry.approximate for entry in entries):

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from moras.data.decoding import Pixels, Sizing, resized
+from moras.data.capacity import total_memory
+from moras.data.decoding import Pixels, resized
 from moras.data.folders import MAX_CLASSES, MAX_IMAGES
 from moras.data.labelled import Labelled
-from moras.data.reading import default_sizing
+from moras.data.reading import ReadOptions
 from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError, one_line
 
@@ -25,7 +25,7 @@ MAX_MEMORY_SHARE, MIN_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
 
 
 class ArrayFile:
-    def __init__(self, path: Path, sizing: Sizing | None) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path, (self.keys, self.arrays) = path, _load(path)
         self.pixels = {s: as_pixels(self.arrays.pop(x), x) for s, (x, _) in self.keys.items()}
         labels = {
@@ -34,7 +34,8 @@ class ArrayFile:
         }
         if len({pixels.shape[1] for pixels in self.pixels.values()}) > 1:
             raise InputError(f"the splits in {path} differ in their number of channels")
-        self.sizing = sizing or default_sizing([next(iter(self.pixels.values())).shape[2:]])
+        shapes = [pixels.shape[2:] for pixels in self.pixels.values()]
+        self.sizing = options.sizing_for([shapes[-1 if options.keeps_size else 0]])
         self.classes, values = self._classes(next(iter(labels.values())))
         numbers = {value: number for number, value in enumerate(values)}
         for split, own in labels.items():
@@ -77,7 +78,7 @@ def _load(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, NDArray[Any
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
-        if size > MAX_MEMORY_SHARE * psutil.virtual_memory().total:
+        if size > MAX_MEMORY_SHARE * total_memory():
             raise InputError(f"{path} holds {size / 1e9:.0f} GB, over a third of the memory")
         with np.load(path, allow_pickle=False) as file:
             keys, arrays = _keys_by_split(file.files, path), {}

@@ -36,16 +36,20 @@ class FileList:
         self.is_large = len(paths) >= MIN_FILES or stamps[:, 0].sum() >= MIN_BYTES
 
     def remembered(self, what: object, read: Callable[[], Cached]) -> Cached:
-        if not self.is_large:
-            return read()
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moras"
-        path = home / short_hash([self.folder.resolve(), what]) / self.signature
-        with suppress(OSError, SafetensorError):
-            return load_file(path)
-        found = read()
-        with suppress(OSError, SafetensorError):  # without a cache, the next run only starts slower
-            _replace(path, found)
-        return found
+        key = [self.folder.resolve(), what]
+        return remembered(key, self.signature, read) if self.is_large else read()
+
+
+def remembered(key: object, signature: str, read: Callable[[], Cached]) -> Cached:
+    """A new `signature` replaces what was kept under the `key`."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moras"
+    path = home / short_hash(key) / signature
+    with suppress(OSError, SafetensorError):
+        return load_file(path)
+    found = read()
+    with suppress(OSError, SafetensorError):  # without a cache, the next run only starts slower
+        _replace(path, found)
+    return found
 
 
 def _replace(path: Path, found: Cached) -> None:

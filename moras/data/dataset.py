@@ -1,6 +1,6 @@
 """A data set, read when first needed, and its training, validation and test images."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,11 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moras.data.arrays import ArrayFile
-from moras.data.decoding import Sizing, resized
+from moras.data.copies import with_copies_grouped
+from moras.data.decoding import Files, resized, with_channels
 from moras.data.digits import Digits
 from moras.data.folders import ClassFolders, OwnFolders
 from moras.data.imagenet import ImageNet, TinyImageNet
 from moras.data.labelled import Labelled
+from moras.data.mirroring import mirroring_matters
+from moras.data.reading import ReadOptions
+from moras.data.split_names import SPELLINGS
 from moras.errors import InputError, did_you_mean
 from moras.settings.parsing import DATASETS, dataset_label
 
@@ -45,14 +49,8 @@ class Split:
 
 
 class Dataset:
-    def __init__(
-        self,
-        name: str,
-        folder: Path | None,
-        sizing: Sizing | None = None,
-        stream: bool | None = None,
-    ) -> None:
-        """`name` is a built-in data set's, or the path of the user's own."""
+    def __init__(self, name: str, folder: Path | None, **options: Any) -> None:
+        """`name` is a built-in data set's, or the path of the user's own. See `ReadOptions`."""
         self.own = None if name in DATASETS else Path(name)
         if self.own and not self.own.exists():
             advice = (
@@ -62,7 +60,9 @@ class Dataset:
         if folder and not self.own and not folder.is_dir():
             raise InputError(f"the data folder {folder} does not exist; see --data-dir")
         self.name, self.folder = dataset_label(name), self.own or folder or DEFAULT_DATA_DIR
-        self._sizing, self.stream = sizing, stream
+        self.options, self._named = ReadOptions(**options), (name, folder)
+        self.left_out: dict[str, int] = {}  # of each split, the images of other classes
+        self._variants = {self.options: self}
         self._parts: dict[str, Labelled] = {}
         self._splits: dict[tuple[int | None, int], Split] = {}
 
@@ -70,13 +70,13 @@ class Dataset:
     def _source(self) -> Source:
         if self.own:
             if self.own.is_dir():
-                return OwnFolders(self.own, self._sizing, self.stream)
-            return ArrayFile(self.own, self._sizing)
+                return OwnFolders(self.own, self.options)
+            return ArrayFile(self.own, self.options)
         if self.name == "digits":
             return Digits()
         if self.name in IMAGENETS:
-            return IMAGENETS[self.name](self.folder, self._sizing, self.stream)
-        folders = ClassFolders(self.folder, self._sizing, self.stream)
+            return IMAGENETS[self.name](self.folder, self.options)
+        folders = ClassFolders(self.folder, self.options)
         count = len(folders.classes)
         if count == 0:
             from moras.data.cifar import CifarBatches  # torchvision is slow to import
@@ -88,7 +88,28 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
+        return list(self.options.classes or self._source.classes)
+
+    @property
+    def found_classes(self) -> list[str]:
+        """Those that the data has, whatever was asked for."""
         return self._source.classes
+
+    @property
+    def bit_depth(self) -> int:
+        """8 for data without 16-bit files."""
+        return self._source.sizing.bit_depth if isinstance(self._source, OwnFolders) else 8
+
+    @property
+    def has_split_folders(self) -> bool:
+        source = self._source
+        return isinstance(source, OwnFolders) and source.root not in source.folders.values()
+
+    def reading(self, **changes: Any) -> "Dataset":
+        """The same data, read with other options."""
+        if (options := replace(self.options, **changes)) not in self._variants:
+            self._variants[options] = Dataset(*self._named, **vars(options))
+        return self._variants[options]
 
     @property
     def central_share(self) -> float | None:
@@ -99,15 +120,33 @@ class Dataset:
 
     def part(self, split: str) -> Labelled:
         """As it is stored, before any split is made from it."""
-        if split not in self._parts:
-            if not self.has(split):
-                raise InputError(f"{self.folder} holds no {split} images of {self.name}")
-            images = self._source.read(split)
-            sizing = self._sizing
-            if sizing and images.image_shape[1:] != (sizing.height, sizing.width):
-                images = Labelled.ordered(resized(np.asarray(images.pixels), sizing), images.labels)
-            self._parts[split] = images
+        if not self.has(split):
+            raise InputError(f"{self.folder} holds no {split} images of {self.name}")
+        if split not in self._parts and self.own and self.options.near_copies:
+            names = list(filter(self.has, SPELLINGS))
+            parts = with_copies_grouped(list(map(self._read, names)), [self.own, self.options])
+            self._parts = dict(zip(names, parts, strict=True))
+        elif split not in self._parts:
+            self._parts[split] = self._read(split)
         return self._parts[split]
+
+    def _read(self, split: str) -> Labelled:
+        images, options = self._source.read(split), self.options
+        if not isinstance(pixels := images.pixels, Files):
+            pixels = resized(pixels, options.sizing) if options.sizing else pixels
+            if (pixels := with_channels(pixels, options.channels)) is not images.pixels:
+                images = Labelled.ordered(pixels, images.labels, images.origins)
+        if not options.classes:
+            return images
+        numbers = {name: number for number, name in enumerate(options.classes)}
+        labels = np.array([numbers.get(name, -1) for name in self.found_classes])[images.labels]
+        kept, self.left_out[split] = images[labels >= 0], int((labels < 0).sum())
+        if not len(kept):
+            raise InputError(
+                f"the {split} images are of none of --classes, but of {self.found_classes[0]} "
+                "and the like"
+            )
+        return Labelled.ordered(kept.pixels, labels[labels >= 0], kept.origins, kept.hashes)
 
     @property
     def makes_test(self) -> bool:
@@ -141,6 +180,8 @@ class Dataset:
             )
         if self.own and (count := len(self.part("train"))) < MIN_IMAGES:
             raise InputError(f"{self.folder} holds {count} images; it takes at least {MIN_IMAGES}")
+        if self.options.classes and (absent := set(self.classes) - set(self.found_classes)):
+            raise InputError(f"--classes names {min(absent)}, which {self.folder} lacks")
         images = self._without_test(self._unheld)
         return images if self._given_val is None else images.without(self._given_val)
 
@@ -155,6 +196,10 @@ class Dataset:
         if (train_images, val_images) not in self._splits:
             self._splits[train_images, val_images] = self._split(train_images, val_images)
         return self._splits[train_images, val_images]
+
+    @cached_property
+    def may_be_mirrored(self) -> bool:
+        return not mirroring_matters(self.split(None, self.max_val_images).train)
 
     def _split(self, train_images: int | None, val_images: int) -> Split:
         rest, taken = self.available, 0

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from moras.data.capacity import check_fits
 from moras.errors import InputError
 
 Pixels = NDArray[np.uint8]
@@ -33,14 +34,18 @@ class Sizing:
     height: int
     width: int
     central_share: float | None = None  # of the shorter side
+    channels: int = 3
+    bit_depth: int = 16  # that 16-bit files use
 
     def describe(self) -> str:
         """For whoever prepares images without moras."""
-        share = self.central_share
+        share, bits = self.central_share, self.bit_depth
         cut = f"cut out the central square, {share:g} of the shorter side, and " if share else ""
+        white = f" with {2**bits - 1} as white" if 8 < bits < 16 else ""
         return (
-            "Apply the EXIF rotation, scale 16-bit values to 8 bits, and lay transparent images on "
-            f"white. Unless the image is {self.width} wide and {self.height} high, {cut}resize it "
+            f"Read the image as {'grey' if self.channels == 1 else 'RGB'}. Apply the EXIF "
+            f"rotation, scale 16-bit values to 8 bits{white}, and lay transparent images on white. "
+            f"Unless the image is {self.width} wide and {self.height} high, {cut}resize it "
             "to that with Pillow's BILINEAR filter. Divide by 255."
         )
 
@@ -65,9 +70,22 @@ def opened(path: str) -> Iterator[Image.Image]:
 
 def upright_size(path: str) -> tuple[int, int]:
     """Height and width, mostly from the header alone."""
+    return survey(path)[:2]
+
+
+def survey(path: str) -> tuple[int, int, int]:
+    """Height and width and, of a 16-bit file, the bits that it uses."""
     with opened(path) as image:
-        turned = image.width != image.height and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
-        return image.size if turned else (image.height, image.width)
+        bits = int(np.asarray(image).max()).bit_length() if image.mode[0] == "I" else 0
+        tagged = image.format != "TIFF"  # Pillow turns a TIFF by itself
+        turned = tagged and image.width != image.height
+        turned = turned and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
+        return (*image.size, bits) if turned else (image.height, image.width, bits)
+
+
+def depth_for(bits: int) -> int:
+    """The fewest bits that cameras and scanners use, and that hold `bits`."""
+    return min(16, max(8, bits + bits % 2))
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -77,28 +95,30 @@ def _upright(image: Image.Image) -> Image.Image:
     return image.transpose(Image.Transpose[turn]) if turn else image
 
 
-def in_8_bits(image: Image.Image) -> Image.Image:
+def in_8_bits(image: Image.Image, bit_depth: int = 16) -> Image.Image:
     """Pillow's own conversion would clip deep pixels, and show what transparent ones hide."""
     if image.mode[0] in "IF":
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values, white = np.asarray(image), 1 if image.mode == "F" else 2**bit_depth - 1
         if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its pixels lie outside 0..{white}")
+            advice = "; see --bit-depth" if 1 < white < 65535 else ""
+            raise ValueError(f"its pixels lie outside 0..{white}{advice}")
         return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
-def decode(path: str, sizing: Sizing | None = None, mode: str = "RGB") -> Pixels:
+def decode(path: str, sizing: Sizing | None = None) -> Pixels:
     """C x H x W."""
     with opened(path) as stored:
-        image = in_8_bits(_upright(stored)).convert(mode)
+        image = in_8_bits(_upright(stored), sizing.bit_depth if sizing else 16)
+        image = image.convert("L" if sizing and sizing.channels == 1 else "RGB")
     pixels: Pixels = np.asarray(sizing.apply(image) if sizing else image)
     return np.atleast_3d(pixels).transpose(2, 0, 1)
 
 
-def decode_all(paths: Sequence[str], sizing: Sizing, mode: str = "RGB") -> Pixels:
-    one = partial(decode, sizing=sizing, mode=mode)
+def decode_all(paths: Sequence[str], sizing: Sizing) -> Pixels:
+    one = partial(decode, sizing=sizing)
     if math.prod(upright_size(paths[0])) < 128**2:  # they decode faster than threads take turns
         return np.stack(list(map(one, paths)))
     with ThreadPoolExecutor(DECODING_THREADS) as threads:
@@ -109,9 +129,21 @@ def resized(pixels: Pixels, sizing: Sizing) -> Pixels:
     """N x C x H x W, a channel at a time."""
     if pixels.shape[2:] == (sizing.height, sizing.width):
         return pixels
-    planes = pixels.reshape(-1, *pixels.shape[2:])
-    scaled = np.stack([np.asarray(sizing.apply(Image.fromarray(plane))) for plane in planes])
-    return scaled.reshape(*pixels.shape[:2], sizing.height, sizing.width)
+    shape = (*pixels.shape[:2], sizing.height, sizing.width)
+    check_fits(math.prod(shape), f"{len(pixels):,} images of {sizing.height} x {sizing.width}")
+    scaled = np.empty(shape, np.uint8)
+    for place in np.ndindex(pixels.shape[:2]):
+        scaled[place] = np.asarray(sizing.apply(Image.fromarray(pixels[place])))
+    return scaled
+
+
+def with_channels(pixels: Pixels, channels: int | None) -> Pixels:
+    if channels in (None, pixels.shape[1]):
+        return pixels
+    if channels == 3:
+        return pixels.repeat(3, 1)
+    rows = Image.fromarray(pixels.transpose(0, 2, 3, 1).reshape(-1, pixels.shape[3], 3))
+    return np.array(rows.convert("L")).reshape(len(pixels), 1, *pixels.shape[2:])
 
 
 @dataclass(frozen=True)
@@ -123,7 +155,7 @@ class Files:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.paths), 3, self.sizing.height, self.sizing.width
+        return len(self.paths), self.sizing.channels, self.sizing.height, self.sizing.width
 
     def __getitem__(self, rows: Any) -> "Files":
         return Files(self.paths[rows], self.sizing)
@@ -132,9 +164,10 @@ class Files:
         return decode_all(list(map(os.fsdecode, self.paths.tolist())), self.sizing)
 
     def arrays(self, name: str) -> dict[str, NDArray[Any]]:
-        sizing = [self.sizing.height, self.sizing.width, self.sizing.central_share or 0]
+        sizing = [value or 0 for value in astuple(self.sizing)]
         return {f"{name}/paths": self.paths, f"{name}/sizing": np.array(sizing, float)}
 
     @classmethod
     def from_arrays(cls, paths: NDArray[Any], sizing: NDArray[Any]) -> "Files":
-        return cls(paths, Sizing(int(sizing[0]), int(sizing[1]), float(sizing[2]) or None))
+        height, width, _, channels, bits = map(int, sizing)
+        return cls(paths, Sizing(height, width, float(sizing[2]) or None, channels, bits))

@@ -3,14 +3,15 @@
 import os
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from moras.data.cache import FileList
-from moras.data.decoding import Sizing
+from moras.data.decoding import Sizing, depth_for
 from moras.data.labelled import Labelled
-from moras.data.reading import default_sizing, distinct_sizes, read_files
-from moras.data.split_names import SPELLINGS, split_named
+from moras.data.reading import ReadOptions, distinct_forms, read_files
+from moras.data.split_names import SPELLINGS, split_named, splits_among
 from moras.errors import InputError
 from moras.output import terminal
 
@@ -26,10 +27,8 @@ Listing = dict[str, list[str]]  # the files in each class's folder
 
 
 class ClassFolders:
-    def __init__(
-        self, root: Path, sizing: Sizing | None = None, stream: bool | None = None
-    ) -> None:
-        self.root, self._sizing, self.stream = root.resolve(), sizing, stream
+    def __init__(self, root: Path, options: ReadOptions) -> None:
+        self.root, self.options = root.resolve(), options
         self.folders = self.split_folders()
         self._listed: dict[str, tuple[FileList, list[int]]] = {}
         first = next(iter(self.folders.values()), None)
@@ -41,9 +40,9 @@ class ClassFolders:
     def split_folders(self) -> dict[str, Path]:
         """A folder named train is a class, not a split, if it holds images and no folders."""
         found: dict[str, Path] = {}
-        for folder in (self.root / name for name in subfolders(self.root)):
-            split = split_named(folder.name)
-            if split and subfolders(folder) and found.setdefault(split, folder) != folder:
+        for name, split in sorted(splits_among(subfolders(self.root)).items()):
+            folder = self.root / name
+            if subfolders(folder) and found.setdefault(split, folder) != folder:
                 raise InputError(f"both {found[split]} and {folder} look like the {split} split")
         return {split: found[split] for split in SPELLINGS if split in found}
 
@@ -75,12 +74,15 @@ class ClassFolders:
     @cached_property
     def sizing(self) -> Sizing:
         """Every split is listed and its headers are read, so that most mistakes show at once."""
-        listed = [self._files(split)[0] for split in self.folders]
-        sizes = [distinct_sizes(files) for files in listed]
-        return self._sizing or default_sizing(sizes[0])
+        listed, options = [self._files(split)[0] for split in self.folders], self.options
+        forms = [distinct_forms(files) for files in listed]
+        # A size is kept for a model from elsewhere, which is scored on the last split.
+        sizing = options.sizing_for({(h, w) for h, w, _ in forms[-1 if options.keeps_size else 0]})
+        bits = options.bit_depth or depth_for(max(bits for own in forms for *_, bits in own))
+        return replace(sizing, channels=options.channels or 3, bit_depth=bits)
 
     def read(self, split: str) -> Labelled:
-        return read_files(*self._files(split), self.sizing, self.stream)
+        return read_files(*self._files(split), self.sizing, self.options.stream)
 
 
 class OwnFolders(ClassFolders):
@@ -90,6 +92,7 @@ class OwnFolders(ClassFolders):
             raise InputError(f"{self.root} holds no folders; put each class's images in its own")
         if not folders:
             _refuse_splits_among(inside)
+            _note_shared_subfolders(inside)
             if loose := sum(entry.name.lower().endswith(SUFFIXES) for entry in _visible(self.root)):
                 terminal.note(f"Leaving out {loose:,} images in {self.root} that are in no class")
             return {"train": self.root}
@@ -108,11 +111,21 @@ class OwnFolders(ClassFolders):
 def _refuse_splits_among(classes: list[Path]) -> None:
     """Or a model would learn to tell training from test images, or be tested on a mix of both."""
     for siblings in (classes, [classes[0] / name for name in subfolders(classes[0])]):
-        if len({split_named(folder.name) for folder in siblings} - {None}) > 1:
+        if len({*splits_among([folder.name for folder in siblings]).values()}) > 1:
             raise InputError(
                 f"{siblings[0].parent} holds splits without classes in them; "
                 "lay the images out as train/<class>/ and test/<class>/"
             )
+
+
+def _note_shared_subfolders(classes: list[Path]) -> None:
+    """Splits under names of their own cannot be told from classes that hold, say, cameras."""
+    inner = subfolders(classes[0])
+    if len(inner) > 1 and all(subfolders(folder) == inner for folder in classes[1:5]):
+        terminal.note(
+            f"{classes[0].name} and the folders beside it are taken as the classes, although each "
+            f"holds {inner[0]} and {inner[1]}. If they are splits, name them train, val and test"
+        )
 
 
 def class_name(folder_name: str) -> str:

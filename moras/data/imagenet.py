@@ -7,22 +7,24 @@ from pathlib import Path
 
 from moras.data.decoding import Sizing
 from moras.data.folders import ClassFolders, Listing, image_files, subfolders
+from moras.data.reading import ReadOptions
 from moras.errors import InputError
 
 
 class ImageNet(ClassFolders):
     inner_folder, side, central_share = "ILSVRC/Data/CLS-LOC", 224, 224 / 256
 
-    def __init__(self, root: Path, sizing: Sizing | None, stream: bool | None) -> None:
+    def __init__(self, root: Path, options: ReadOptions) -> None:
         self.top, inner = root, root / self.inner_folder
-        super().__init__(inner if inner.is_dir() else root, sizing, stream)
+        super().__init__(inner if inner.is_dir() else root, options)
         if not self.classes:
             raise InputError(f"{root} holds no train/<class>/ folders, and no {self.inner_folder}")
 
     @cached_property
     def sizing(self) -> Sizing:
+        sizing = self.options.sizing or Sizing(self.side, self.side)
         return replace(
-            self._sizing or Sizing(self.side, self.side), central_share=self.central_share
+            sizing, central_share=self.central_share, channels=self.options.channels or 3
         )
 
     def split_folders(self) -> dict[str, Path]:

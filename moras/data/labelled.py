@@ -2,12 +2,14 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch.nn import functional as F
 
 from moras.data.decoding import Files, Pixels
 
@@ -25,6 +27,7 @@ class Labelled:
     labels: NDArray[np.int64]
     hashes: NDArray[np.uint64]  # of each image's pixels
     origins: NDArray[np.bytes_]  # each image's file or place in an array, if it has one
+    groups: NDArray[np.uint64]  # the same for copies of one image
 
     @classmethod
     def ordered(
@@ -33,18 +36,20 @@ class Labelled:
         labels: NDArray[np.int64],
         origins: NDArray[np.bytes_] | None = None,
         hashes: NDArray[np.uint64] | None = None,
+        groups: NDArray[np.uint64] | None = None,
     ) -> "Labelled":
         """Shuffles by hash, then deals the classes out so that every prefix is stratified.
 
         File names, file order and format therefore never change a split or a result.
         """
         hashes = pixel_hashes(np.asarray(pixels)) if hashes is None else hashes
-        by_class = np.lexsort((hashes, labels))
+        groups = hashes if groups is None else groups
+        by_class = np.lexsort((hashes, groups, labels))  # copies are neighbours in their class
         sorted_labels, counts = labels[by_class], np.bincount(labels)
         rank = np.arange(len(labels)) - (counts.cumsum() - counts)[sorted_labels]
         order = by_class[np.argsort((rank + 0.5) / counts[sorted_labels], kind="stable")]
         origins = np.zeros(len(labels), "S1") if origins is None else origins
-        return cls(pixels, labels, hashes, origins)[order]
+        return cls(pixels, labels, hashes, origins, groups)[order]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,14 +57,16 @@ class Labelled:
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Labelled":
         pixels = self.pixels[rows]
         pixels = pixels if isinstance(pixels, Files) else np.ascontiguousarray(pixels)
-        return Labelled(pixels, self.labels[rows], self.hashes[rows], self.origins[rows])
+        return Labelled(
+            pixels, self.labels[rows], self.hashes[rows], self.origins[rows], self.groups[rows]
+        )
 
     @property
     def image_shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
 
     def without(self, other: "Labelled") -> "Labelled":
-        repeated = np.isin(self.hashes, other.hashes)
+        repeated = np.isin(self.hashes, other.hashes) | np.isin(self.groups, other.groups)
         return self[~repeated] if repeated.any() else self
 
     def named(self, names: Sequence[str]) -> "Labelled":
@@ -77,9 +84,19 @@ class Labelled:
         content = self.hashes.tobytes() + self.labels.astype("<i8").tobytes()
         return hashlib.blake2b(content, digest_size=8).hexdigest()
 
+    def thumbnails(self, side: int) -> NDArray[np.float32]:
+        """N x C x H x W on the 0..255 scale, averaged down to at most `side` pixels a side."""
+        size = [min(side, own) for own in self.image_shape[1:]]
+        batches = (torch.tensor(pixels, dtype=torch.float32) for pixels in self.batches())
+        return torch.cat([F.adaptive_avg_pool2d(x, (size[0], size[1])) for x in batches]).numpy()
+
+    def batches(self) -> Iterator[Pixels]:
+        step = max(1, MAX_VALUES_SAMPLED // math.prod(self.image_shape))
+        return (np.asarray(self.pixels[i : i + step]) for i in range(0, len(self), step))
+
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's mean and deviation on the 0..1 scale, from the first images."""
-        count = min(2000, MAX_VALUES_SAMPLED // math.prod(self.image_shape))
+        count = max(1, min(2000, MAX_VALUES_SAMPLED // math.prod(self.image_shape)))
         sample = np.asarray(self.pixels[:count]) / 255
         mean, std = sample.mean((0, 2, 3)), np.maximum(sample.std((0, 2, 3)), 0.01)
         return tuple(mean.round(4).tolist()), tuple(std.round(4).tolist())

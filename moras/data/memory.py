@@ -3,6 +3,7 @@ and its models evaluated, like any other."""
 
 import hashlib
 import io
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,7 @@ def stored_as_npz(data: Any) -> Path:
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.shape}".encode() + array.tobytes())
     path = RUNS / "data" / f"arrays-{digest.hexdigest()}.npz"
-    if not path.exists():
+    if not zipfile.is_zipfile(path):  # absent, or cut short
         content = io.BytesIO()
         np.savez(content, **arrays)  # type: ignore[arg-type]
         write_bytes(path, content.getvalue())

@@ -1,14 +1,16 @@
 """From a list of image files to labelled pixels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import psutil
 
 from moras.data.cache import Cached, FileList
-from moras.data.decoding import Files, Sizing, upright_size
+from moras.data.capacity import check_fits, total_memory
+from moras.data.decoding import Files, Sizing, survey
 from moras.data.labelled import Labelled, pixel_hashes
+from moras.errors import InputError
 from moras.output import terminal
 
 BYTES_AT_A_TIME = 20_000_000
@@ -17,20 +19,40 @@ MAX_MEMORY_SHARE, STREAMED_SIDE = 1 / 6, 128
 MAX_KEPT_SIDE, DEFAULT_SIDE = 64, 32
 
 
-def default_sizing(sizes: Sequence[Sequence[int]]) -> Sizing:
-    """`sizes` are the distinct heights and widths."""
-    if len(sizes) == 1 and max(sizes[0]) <= MAX_KEPT_SIDE:
-        return Sizing(*sizes[0])
-    return Sizing(DEFAULT_SIDE, DEFAULT_SIDE)
+@dataclass(frozen=True)
+class ReadOptions:
+    """None leaves a choice to the data."""
+
+    sizing: Sizing | None = None
+    stream: bool | None = None
+    keeps_size: bool = False  # without a `sizing`, images are never resized
+    channels: int | None = None
+    bit_depth: int | None = None
+    classes: tuple[str, ...] | None = None
+    near_copies: bool = False
+
+    def sizing_for(self, sizes: Collection[tuple[int, ...]]) -> Sizing:
+        """`sizes` are the distinct heights and widths."""
+        if self.sizing:
+            return self.sizing
+        height, width = min(sizes)
+        if len(sizes) == 1 and (self.keeps_size or max(height, width) <= MAX_KEPT_SIDE):
+            return Sizing(height, width)
+        if self.keeps_size:
+            raise InputError(
+                f"the images have {len(sizes):,} different sizes, such as {height}x{width}; "
+                "give the model's as --image-size"
+            )
+        return Sizing(DEFAULT_SIDE, DEFAULT_SIDE)
 
 
-def distinct_sizes(listed: FileList) -> list[list[int]]:
-    """Reading every header first shows most bad files long before decoding would reach them."""
+def distinct_forms(listed: FileList) -> list[list[int]]:
+    """Each height, width and bits that occur. This shows most bad files long before decoding."""
 
     def read() -> Cached:
-        return {"sizes": np.array(sorted(set(map(upright_size, listed.paths))))}
+        return {"forms": np.array(sorted(set(map(survey, listed.paths))))}
 
-    return list(listed.remembered("sizes", read)["sizes"].tolist())
+    return list(listed.remembered("forms", read)["forms"].tolist())
 
 
 def read_files(
@@ -39,8 +61,10 @@ def read_files(
     """Every file is decoded, also for streaming, so that a broken one shows before any training."""
     files = Files(np.array([os.fsencode(path) for path in listed.paths]), sizing)
     if stream is None:
-        too_many = np.prod(files.shape) > MAX_MEMORY_SHARE * psutil.virtual_memory().total
+        too_many = np.prod(files.shape) > MAX_MEMORY_SHARE * total_memory()
         stream = bool(too_many) or sizing.height >= STREAMED_SIDE
+    if not stream:
+        check_fits(int(np.prod(files.shape)), f"the images in {listed.folder}")
 
     def read() -> Cached:
         if listed.is_large:

@@ -1,8 +1,14 @@
 """Which split a folder's or an array's name stands for."""
 
 import re
+from collections.abc import Sequence
 
 SPELLINGS = {"train": "train(ing)?", "val": "val(id(ation)?)?", "test": "test(ing)?"}
+OTHER_SPELLINGS = {
+    "train": "train(ing)?",
+    "test": "test(ing)?|eval(uation)?|h[oe]ld.?out",
+    "val": "val(id(ation)?)?|dev",
+}
 
 
 def split_named(name: str) -> str | None:
@@ -13,3 +19,21 @@ def split_named(name: str) -> str | None:
         ):
             return split
     return None
+
+
+def splits_among(names: Sequence[str]) -> dict[str, str]:
+    """The split of each of some siblings that stands for one.
+
+    Any other spelling counts if two names differ only in their split, like TrainV2 and TestV2.
+    """
+    alike: dict[str, dict[str, str]] = {}
+    for name in names:
+        for split, spelling in OTHER_SPELLINGS.items():
+            rest, count = re.subn(spelling, "", name.lower(), count=1)
+            if count:
+                alike.setdefault(re.sub(r"[\W\d_]", "", rest), {})[name] = split
+                break
+    found = {
+        n: s for group in alike.values() if len({*group.values()}) > 1 for n, s in group.items()
+    }
+    return found | {name: own for name in names if (own := split_named(name))}

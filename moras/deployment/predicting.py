@@ -3,11 +3,12 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from moras.data.decoding import decode_all
+from moras.data.decoding import decode_all, depth_for, survey
 from moras.data.folders import image_files
 from moras.errors import InputError, RunError
 from moras.results import Prediction
@@ -20,10 +21,13 @@ VALUES_IN_A_BATCH = 400_000
 def predict_files(folder: Path, places: Sequence[Path], checkpoint: str) -> list[Prediction]:
     stored, files = StoredModel.open(folder, checkpoint), _files(places)
     model, card = folded(stored.module()), stored.card
+    sizing = card.sizing
+    if sizing.bit_depth == 8:  # it has never seen a 16-bit file
+        sizing = replace(sizing, bit_depth=depth_for(max(survey(file)[2] for file in files)))
     size = max(1, VALUES_IN_A_BATCH // math.prod(card.image_shape))
     predictions = []
     for batch in (files[start : start + size] for start in range(0, len(files), size)):
-        pixels = decode_all(batch, card.sizing, "L" if card.image_shape[0] == 1 else "RGB")
+        pixels = decode_all(batch, sizing)
         with torch.inference_mode():
             shares = model(torch.from_numpy(pixels) / 255).softmax(1)
         if not shares.isfinite().all():

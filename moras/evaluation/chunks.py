@@ -38,20 +38,26 @@ class Chunk(NamedTuple):
 ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
 
 
-def chunks_for(attacks: Iterable[str], images: int, device: str, restarts: int = 1) -> list[Chunk]:
+def chunks_for(
+    attacks: Iterable[str], stop: int, device: str, restarts: int = 1, start: int = 0
+) -> list[Chunk]:
     chunks = []
     for attack in attacks:
         size = SLOW_CPU_CHUNK_IMAGES if device == "cpu" and is_slow(attack) else CHUNK_IMAGES
         tries = restarts if takes_restarts(attack) else 1
-        chunks += [Chunk(attack, i, min(i + size, images), tries) for i in range(0, images, size)]
+        chunks += [Chunk(attack, i, min(i + size, stop), tries) for i in range(start, stop, size)]
     return chunks
+
+
+def audit_images(settings: EvaluationOptions) -> int | None:
+    """How many images AutoAttack starts on, if it only audits the margin attack."""
+    return settings.audit_images if {"margin", "autoattack"} <= set(settings.attacks) else None
 
 
 def asked_chunks(settings: EvaluationOptions, available: int, device: str) -> list[Chunk]:
     images, chunks = min(settings.test_images or available, available), []
+    fewer = min(audit_images(settings) or settings.autoattack_images or images, images)
     for attack in ("clean", *settings.attacks):
-        count = (
-            min(settings.autoattack_images or images, images) if attack == "autoattack" else images
-        )
+        count = fewer if attack == "autoattack" else images
         chunks += chunks_for([attack], count, device, settings.restarts)
     return chunks

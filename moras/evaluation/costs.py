@@ -16,7 +16,7 @@ def evaluation_cost(evaluation: Evaluation, shown: Settings) -> Estimate:
     target, context, store = evaluation.target, evaluation.context, evaluation.store()
     missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
     allocation = context.hardware.allocate(len(evaluation.chunks), target.bytes_needed)
-    missing += [ILLUSTRATION] if evaluation.checks and not evaluation.illustration.exists() else []
+    missing += [ILLUSTRATION] if evaluation.checks and not evaluation.is_illustrated else []
     if not missing:
         return Estimate("evaluate", shown, 0, allocation, 0.0, [])
     probes = [Probe(target.network, 0, "test")] * allocation.workers

@@ -1,22 +1,25 @@
 """Trained networks, in a form that can be sent to a worker."""
 
 import copy
-import inspect
-import sys
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
 from safetensors.torch import load
-from torch import nn
+from torch import Tensor, nn
 
-from fpbetter.plugins import MAIN, find_plugin
-from fpbetter.runtime import seeded
+from fpbetter.plugins import find_plugin
+from fpbetter.runtime import evaluating, seeded
+from moras.evaluation.adapter import Adapter, Quirks
 from moras.storage.files import short_hash
+from moras.storage.fingerprints import fingerprint, plugin_fingerprint
 from search_spaces import Blueprint, build
+from search_spaces.converting import quietly
 from search_spaces.folding import folded
 
 
@@ -24,6 +27,7 @@ from search_spaces.folding import folded
 class StoredNetwork:
     blueprint: Blueprint
     weights: bytes
+    quirks = Quirks()
 
     def new_model(self, device: str) -> nn.Module:
         model = build(self.blueprint)
@@ -31,41 +35,60 @@ class StoredNetwork:
         return folded(model).to(device)
 
     def fingerprint(self) -> str:
-        return short_hash(self.weights)
+        code = plugin_fingerprint(self.blueprint.architecture.space)
+        return short_hash([code, short_hash(self.weights)] if code else self.weights)
 
 
 @dataclass(frozen=True)
 class ForeignNetwork:
     """A model from elsewhere: the name of a function that makes it, or the module itself."""
 
-    source: str | nn.Module
+    source: str | nn.Module | Callable[[], Any]
+    quirks: Quirks = field(default_factory=Quirks)
 
-    def new_model(self, device: str) -> nn.Module:
+    def for_workers(self, x: Tensor) -> "ForeignNetwork":
+        """Pickle refuses scripted and exported modules, so they travel in torch's own formats."""
+        module, content = self.source, io.BytesIO()
+        if not isinstance(module, nn.Module):
+            return self
+        with quietly():
+            if isinstance(module, torch.jit.ScriptModule):
+                torch.jit.save(module, content)
+                return replace(self, source=partial(_scripted, content.getvalue()))
+            if not any(isinstance(part, torch.fx.GraphModule) for part in module.modules()):
+                cloudpickle.dumps(module)  # so that a failure shows now
+                return self
+            example = x[:1].repeat(self.quirks.batch_size or 2, 1, 1, 1).to(self.quirks.dtype)
+            free = ({0: torch.export.Dim.AUTO},)
+            torch.export.save(torch.export.export(module, (example,), dynamic_shapes=free), content)
+        return replace(self, source=partial(_exported, content.getvalue()))
+
+    def own_module(self) -> nn.Module:
         made: Any = find_plugin(self.source) if isinstance(self.source, str) else self.source
-        with seeded(0, torch.device("cpu")):
+        with seeded(0, torch.device("cpu")), warnings.catch_warnings(action="ignore"):
             model = copy.deepcopy(made) if isinstance(made, nn.Module) else made()
+        model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returns a {type(model).__name__}, not a torch.nn.Module")
-        return model.to(device).eval()
+        return model
 
-    def fingerprint(self) -> str:
-        if not isinstance(self.source, str) or self.source.startswith(MAIN):
-            return short_hash(cloudpickle.dumps(self.new_model("cpu")))
-        state = [t for t in self.new_model("cpu").state_dict().values() if torch.is_tensor(t)]
-        weights = [short_hash(t.flatten().double().numpy().tobytes()) for t in state]
-        return short_hash([code_fingerprint(self.source), weights])
+    def new_model(self, device: str) -> nn.Module:
+        return Adapter(self.own_module().to(device), self.quirks).eval()
+
+    def fingerprint(self, module: nn.Module, x: Tensor) -> str:
+        """Of its code and its weights. Its answers for `x` stand in for what those do not show."""
+        with evaluating(adapted := Adapter(module, self.quirks), seed=0):
+            answers = adapted(x).double().softmax(1).round(decimals=2).flatten()[:100].tolist()
+        code = plugin_fingerprint(self.source) if isinstance(self.source, str) else None
+        return short_hash([code, fingerprint([module, module.state_dict()]), answers])
+
+
+def _scripted(content: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(content))
+
+
+def _exported(content: bytes) -> Any:
+    return torch.export.load(io.BytesIO(content))
 
 
 Network = StoredNetwork | ForeignNetwork
-
-
-def code_fingerprint(plugin: str) -> str:
-    """Of the Python files beside a plug-in's, so that no stored outcome outlives an edit."""
-    found = find_plugin(plugin)
-    if not plugin.startswith(MAIN):
-        with suppress(TypeError, OSError):
-            folder = Path(inspect.getfile(sys.modules[plugin.partition(":")[0]])).parent
-            return short_hash(
-                [plugin, [short_hash(f.read_bytes()) for f in sorted(folder.glob("*.py"))]]
-            )
-    return short_hash(cloudpickle.dumps(found))

@@ -1,10 +1,12 @@
 """One model under attack: what is to be done, and the result once it is."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fpbetter.autoattack import autoattack_version
 from fpbetter.plugins import is_plugin
@@ -12,16 +14,19 @@ from fpbetter.scoring import UNBOUNDED, check_attacks
 from moras.data import Labelled
 from moras.errors import InputError, as_input_error
 from moras.evaluation import checks
-from moras.evaluation.accuracies import accuracy_figures
-from moras.evaluation.chunks import Chunk, asked_chunks, chunks_for
-from moras.evaluation.networks import StoredNetwork, code_fingerprint
+from moras.evaluation.accuracies import accuracy_figures, attacked_images, standing
+from moras.evaluation.chunks import Chunk, asked_chunks, audit_images, chunks_for
+from moras.evaluation.networks import StoredNetwork
+from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.result import EvaluationResult
-from moras.evaluation.store import Evaluations
-from moras.evaluation.targets import TargetModel, check_shape, own_images
+from moras.evaluation.scored import own_images
+from moras.evaluation.store import Evaluations, broken_before
+from moras.evaluation.targets import TargetModel
 from moras.evaluation.tasks import ILLUSTRATED_IMAGES, AttackChunk, AttackStoredSource, Illustrate
-from moras.settings.declarations import EvaluateSettings, EvaluationOptions, RetrainSettings
-from moras.settings.sources import Values, checked
-from moras.storage.files import short_hash
+from moras.settings.declarations import EvaluateSettings, RetrainSettings
+from moras.settings.sources import checked
+from moras.storage.files import read_arrays, short_hash
+from moras.storage.fingerprints import plugin_fingerprint
 from moras.storage.folder import library_versions
 from moras.training.model import StoredModel
 from moras.training.planning import Context
@@ -30,36 +35,6 @@ from moras.training.transfer import MakeTransferImages
 from moras.workers.pool import Arrays
 
 ModelSettings = EvaluateSettings | RetrainSettings
-
-MAX_TRANSFERRED_VALUES = 500_000_000  # they are held in memory, as floats
-
-
-def check_evaluation(
-    settings: EvaluationOptions, given: Values, scored: Labelled, classes: list[str]
-) -> None:
-    """A preset's counts shrink to the images that there are; the user's own must be there."""
-    kind = "test" if settings.split == "test" else "validation"
-    if not len(scored):
-        raise InputError("--split val needs a model with validation images")
-    for name in ("test_images", "autoattack_images"):
-        if (given.get(name) or 0) > len(scored):
-            flag = name.replace("_", "-")
-            raise InputError(
-                f"--{flag} is {given[name]}, but there are {len(scored):,} {kind} images"
-            )
-    most = MAX_TRANSFERRED_VALUES // math.prod(scored.image_shape)
-    if "transfer" in settings.attacks and len(scored[: settings.test_images]) > most:
-        raise InputError(
-            f"the transfer attack takes {most:,} such images at most; see --test-images"
-        )
-    if settings.transfer_from:
-        if "transfer" not in settings.attacks:
-            raise InputError("--transfer-from needs transfer among the --attacks")
-        source = StoredModel.open(settings.transfer_from)
-        source.module()  # damaged weights are reported now, not by a worker
-        check_shape(source, scored)
-        if source.card.classes != classes:
-            raise InputError(f"the model in {source.folder} was trained on other classes")
 
 
 def planned_chunks(
@@ -87,16 +62,20 @@ class Evaluation:
     ) -> Self:
         with as_input_error():
             check_attacks(settings.attacks)
-        check_evaluation(settings, {}, target.scored, target.classes)
-        chunks = planned_chunks(settings, len(target.scored), context.hardware.device)
-        evaluation = cls(context, settings, target, out, *chunks)
+        check_evaluation(settings, {}, target.scored.images, target.classes)
+        asked, checked = planned_chunks(
+            settings, len(target.scored.images), context.hardware.device
+        )
+        # The checks would take randomness for masked gradients.
+        checked = [] if target.network.quirks.is_random else checked
+        evaluation = cls(context, settings, target, out, asked, checked)
         if "transfer" in settings.attacks:
             evaluation.transfer_source()  # refuses now if the training images are absent
         return evaluation
 
     @cached_property
     def images(self) -> Labelled:
-        return self.target.scored[: max(chunk.stop for chunk in self.asked)]
+        return self.target.scored.images[: max(chunk.stop for chunk in self.asked)]
 
     @property
     def chunks(self) -> list[Chunk]:
@@ -104,19 +83,50 @@ class Evaluation:
 
     def store(self) -> Evaluations:
         """Chunks are filed under all that decides their outcome, so any evaluation reuses them."""
-        settings, data = self.settings, self.target.scored.fingerprint()
+        settings, data = self.settings, self.target.scored.images.fingerprint()
         target = [self.target.fingerprint, data, settings.threat.key, settings.seed]
-        plugins = {name: code_fingerprint(name) for name in settings.attacks if is_plugin(name)}
+        plugins = {name: plugin_fingerprint(name) for name in settings.attacks if is_plugin(name)}
         return Evaluations(self.out, target, {"transfer": self._source_name, **plugins})
 
-    def added(self, store: Evaluations) -> list[Chunk]:
-        """What signs of masked gradients call for, once the other `chunks` are in the `store`."""
+    def _added(self, store: Evaluations) -> list[Chunk]:
+        """What masked gradients call for."""
         asked = store.outcomes(self.asked)
-        if not self.checks or not checks.signs_of_masking(store.outcomes(self.checks), asked):
+        is_masked = self.checks and checks.signs_of_masking(store.outcomes(self.checks), asked)
+        if not self.settings.epsilon or (
+            self.target.network.quirks.has_gradients and not is_masked
+        ):
             return []
-        done = {*asked, "square"} if "autoattack" in asked else asked
+        count = attacked_images(asked)
+        done = {*asked, "square"} if len(asked.get("autoattack", ())) == count else asked
         attacks = (name for name in checks.FOR_MASKED_GRADIENTS if name not in done)
-        return chunks_for(attacks, min(map(len, asked.values())), self.context.hardware.device)
+        return chunks_for(attacks, count, self.context.hardware.device)
+
+    def _audited(self, store: Evaluations, added: list[Chunk]) -> list[Chunk]:
+        """AutoAttack's images double for as long as it breaks some that the rest left standing."""
+        last = [chunk for chunk in self.asked if chunk.attack == "autoattack"]
+        if not audit_images(self.settings):
+            return []
+        left = self._standing(store, [chunk for chunk in self.asked if chunk not in last], added)
+        further: list[Chunk] = []
+        while all(map(store.has, last)) and (stop := last[-1].stop) < len(left):
+            right = np.array(store.outcomes(last)["autoattack"])
+            if not (left[last[0].start : stop] & ~right).any():
+                break
+            device = self.context.hardware.device
+            last = chunks_for(["autoattack"], min(2 * stop, len(left)), device, start=stop)
+            further += last
+        return further
+
+    def follow_ups(self, store: Evaluations) -> list[Chunk]:
+        """What the outcomes in the `store` call for. It must hold the `chunks`."""
+        added = self._added(store)
+        return added + self._audited(store, added) if all(map(store.has, added)) else added
+
+    def _standing(self, store: Evaluations, *parts: list[Chunk]) -> NDArray[np.bool_]:
+        """Which images neither these attacks nor a check within epsilon broke."""
+        within = [chunk for chunk in self.checks if chunk.scale <= 1 and chunk.attack != UNBOUNDED]
+        each = [standing(store.outcomes(part), len(self.images)) for part in (*parts, within)]
+        return np.asarray(np.all(each, 0))
 
     def task(self, chunk: Chunk, transfer: str) -> AttackChunk:
         settings = self.settings
@@ -127,6 +137,10 @@ class Evaluation:
         images = self.images[:ILLUSTRATED_IMAGES].fingerprint()
         key = short_hash([self.target.fingerprint, images, self.settings.threat.key])
         return self.out / "evaluations" / f"illustration-{key}.safetensors"
+
+    @property
+    def is_illustrated(self) -> bool:
+        return bool(read_arrays(self.illustration))
 
     @property
     def illustrating(self) -> Illustrate:
@@ -168,26 +182,44 @@ class Evaluation:
         return self.out / "evaluations" / f"transfer-{key}.safetensors"
 
     def publish(self, store: Evaluations) -> EvaluationResult:
-        settings, target = self.settings, self.target
-        asked, added = store.outcomes(self.asked), store.outcomes(self.added(store))
-        within = [chunk for chunk in self.checks if chunk.scale <= 1 and chunk.attack != UNBOUNDED]
-        labels, checked = self.images.labels, store.outcomes(self.checks)
+        settings, target, images = self.settings, self.target, self.images
+        added = self._added(store)
+        attacks = self.asked + self._audited(store, added)
+        asked, checked = store.outcomes(attacks), store.outcomes(self.checks)
+        now = self._standing(store, attacks, added)[: attacked_images(asked)]
+        homes = {self.out, target.stored.folder if target.stored else self.out}
+        broken = broken_before(homes, target.fingerprint, settings.threat)
+        names = zip(images.hex_hashes(), map(str, images.labels), strict=True)
+        worst = now & np.array([name not in broken for name in names])[: len(now)]
+        figures = accuracy_figures(
+            asked, store.outcomes(added), worst, images.labels, target.classes
+        )
         version = autoattack_version(len(target.classes)) if "autoattack" in asked else None
         summary = checks.summary(checked, asked, self.checks, settings.epsilon) if checked else None
         repeated = {"epsilon", "split", "restarts", "seed", "dataset", "image_size"}
         result = EvaluationResult(
             self.out,
-            **vars(accuracy_figures(asked, added, store.outcomes(within), labels, target.classes)),
+            **vars(figures),
             **settings.model_dump(mode="json", include={*repeated, "transfer_from"}),
             model=target.name,
+            norm=settings.threat.norm,
             checkpoint=settings.checkpoint if target.stored else None,
+            image_shape=images.image_shape,
+            classes=settings.classes,
+            scored=target.scored.source,
+            left_out=target.scored.left_out,
+            broken_earlier=int((now & ~worst).sum()),
+            clipped=store.clipped(attacks),
+            has_gradients=target.network.quirks.has_gradients,
+            is_random=target.network.quirks.is_random,
             checks=summary,
             illustration=self.illustration.relative_to(self.out).as_posix() if checked else None,
             autoattack_version=version,
             transfer_source=self._source_name,
             weights=target.fingerprint,
-            data=self.images.fingerprint(),
+            data=images.fingerprint(),
             hardware=self.context.hardware.describe(),
             libraries=library_versions(),
         )
-        return store.publish(result, asked | added, self.images)
+        outcomes = asked | store.outcomes(added) | {"worst_case": worst.tolist()}
+        return store.publish(result, outcomes, images)

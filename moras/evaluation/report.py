@@ -3,19 +3,18 @@
 from functools import partial
 from pathlib import Path
 
-from safetensors.numpy import load_file
-
 from moras.evaluation.figures import accuracy_against_epsilon, adversarial_examples
 from moras.evaluation.result import Checks, EvaluationResult
 from moras.output import terminal
 from moras.output.parts import Opening, Picture, Section
+from moras.storage.files import read_arrays
 from moras.training.figures import loss_landscapes
 
 MAX_OPEN_ROWS = 20
 
 
 def evaluation_opening(name: str, texts: list[str], result: EvaluationResult) -> Opening:
-    worst = f"Worst case at ε = {terminal.in_255ths(result.epsilon)}"
+    worst = f"Worst case, {result.threat_name}"
     numbers = [
         (
             label,
@@ -27,8 +26,7 @@ def evaluation_opening(name: str, texts: list[str], result: EvaluationResult) ->
     ]
     if result.checkpoint == "last":
         texts = [*texts, "The figures here are those of its last epoch."]
-    is_masked = result.checks and result.checks.signs
-    return Opening(name, texts, numbers, result.notes()[0] if is_masked else None)
+    return Opening(name, [*texts, result.setting()], numbers, " ".join(result.warnings()) or None)
 
 
 def _share(value: float | None) -> str:
@@ -36,7 +34,10 @@ def _share(value: float | None) -> str:
 
 
 def evaluation_sections(folder: Path, result: EvaluationResult) -> list[Section]:
-    meaning = "The worst case counts an image only if it withstands every attack."
+    meaning = (
+        f"An attack may move each pixel by {terminal.in_255ths(result.epsilon)} of its range. "
+        "The worst case is the share of the images that no attack broke."
+    )
     sections = [Section("Under attack", [meaning, *result.notes()], result.rows())]
     if checks := result.checks:
         rows = [{"check": n, "accuracy": _share(share)} for n, share in checks.accuracy.items()]
@@ -63,9 +64,9 @@ def _illustrations(folder: Path, result: EvaluationResult, checks: Checks) -> li
     if checks.signs:
         caption += " Masked gradients make it too high."
     pictures = [Picture.drawn(folder, "epsilon", caption, draw)]
-    if not path.exists():
+    if not (parts := read_arrays(path)):
         return pictures
-    parts, classes = load_file(path), [row.name for row in result.per_class]
+    classes = [row.name for row in result.per_class]
     surface = partial(loss_landscapes, losses={"": parts["losses"].tolist()})
     examples = partial(adversarial_examples, parts=parts, classes=classes, epsilon=epsilon)
     caption = "The loss within ε of the images. A jagged one hints at masked gradients."

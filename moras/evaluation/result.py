@@ -56,22 +56,20 @@ class Accuracies:
     attack_images: dict[str, int]
     worst_case: float
     worst_case_images: int
-    unbroken: float = 1.0
+    unbroken: float
+    largest_class: str | None = None
+    largest_class_share: float | None = None
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)
     per_class: list[ClassAccuracy] = field(default_factory=list)
 
     @property
     def headline(self) -> Accuracy:
-        """The lower of the worst cases, each of which bounds the truth from above."""
         return self.figures()[-1]
 
     def figures(self) -> list[Accuracy]:
         counts = {"clean": self.images, **self.attack_images}
         rows = [(n, share, counts[n]) for n, share in (self.accuracy | self.added_accuracy).items()]
         rows.append(("worst case", self.worst_case, self.worst_case_images))
-        # The images that the costliest attack saw may be easier than the rest, or fall to a check.
-        if self.unbroken < self.worst_case:
-            rows.append(("unbroken by anything", self.unbroken, self.images))
         return [Accuracy(name, share, interval(round(share * n), n), n) for name, share, n in rows]
 
     def rows(self) -> list[dict[str, str]]:
@@ -85,6 +83,7 @@ class Accuracies:
 @dataclass(frozen=True, kw_only=True)
 class EvaluationResult(Accuracies, Result):
     model: str
+    norm: str = "linf"
     epsilon: float
     checkpoint: str | None
     split: str = "test"
@@ -96,7 +95,15 @@ class EvaluationResult(Accuracies, Result):
     seed: int
     weights: str
     dataset: str
-    image_size: int | None = None
+    image_size: int | str | None = None
+    image_shape: tuple[int, ...] | None = None
+    classes: tuple[str, ...] | None = None
+    scored: str | None = None
+    left_out: dict[str, int] = field(default_factory=dict)
+    broken_earlier: int = 0
+    clipped: list[str] = field(default_factory=list)
+    has_gradients: bool = True
+    is_random: bool = False
     transfer_from: str | None = None
     data: str
     hardware: str
@@ -108,6 +115,13 @@ class EvaluationResult(Accuracies, Result):
         if checks := stored.get("checks"):
             curve = {point["epsilon"]: point["accuracy"] for point in checks["curve"]}
             stored = stored | {"checks": checks | {"curve": curve}}
+        # In format 1, the worst case was of AutoAttack's images alone, and the headline the lower.
+        if stored.get("unbroken", 1) < stored["worst_case"]:
+            stored = stored | {
+                "worst_case": stored["unbroken"],
+                "worst_case_images": stored["images"],
+            }
+        stored = stored | {"unbroken": stored["worst_case"]}
         return TypeAdapter(cls).validate_python(stored | {"folder": folder})
 
     @classmethod
@@ -126,25 +140,67 @@ class EvaluationResult(Accuracies, Result):
     def split_name(self) -> str:
         return "test" if self.split == "test" else "validation"
 
-    def notes(self) -> list[str]:
-        notes = []
-        if self.checks and self.checks.signs:
-            notes.append(
-                f"The gradients look masked: {'; '.join(self.checks.signs)}. So attacks that need "
+    @property
+    def threat_name(self) -> str:
+        return f"L∞ at ε = {terminal.in_255ths(self.epsilon)}"
+
+    def setting(self) -> str:
+        """What was scored, and as what the model got it."""
+        names = terminal.classes([row.name for row in self.per_class])
+        size = f" at {terminal.size(self.image_shape)}" if self.image_shape else ""
+        text = f"Scored {self.images:,} images from {self.scored or self.dataset}{size}"
+        left_out = (f" Left out {n:,} images {reason}." for reason, n in self.left_out.items())
+        return (f"{text}, with {names}." if self.per_class else f"{text}.") + "".join(left_out)
+
+    def warnings(self) -> list[str]:
+        """What a reader of the headline must know."""
+        found = []
+        if self.largest_class_share and self.accuracy["clean"] <= self.largest_class_share < 1:
+            found.append(
+                f"This model is no better than always answering {self.largest_class}, "
+                "so its robustness is of no use."
+            )
+        if self.is_random:
+            found.append(
+                "This model answers at random. The attacks used the mean of several answers, and "
+                "each image was judged by one. Attacks made for its randomness may do better."
+            )
+        signs = self.checks.signs if self.checks else []
+        if signs := signs if self.has_gradients else ["the model gives none", *signs]:
+            found.append(
+                f"The gradients look masked: {'; '.join(signs)}. So attacks that need "
                 "none count in the worst case. Trust only that figure, and only as an upper bound."
             )
-        elif self.checks:
+        return found
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.largest_class_share:
+            notes.append(
+                f"Always answering the largest class, {self.largest_class}, scores "
+                f"{terminal.percent(self.largest_class_share)} under any attack."
+            )
+        if self.broken_earlier:
+            notes.append(
+                f"The worst case counts {self.broken_earlier:,} more images as broken, "
+                "because an earlier evaluation of these weights broke them."
+            )
+        if self.checks and not self.checks.signs and self.has_gradients:
             notes.append(f"No sign of masked gradients, on {self.checks.images} images.")
         if self.autoattack_version not in (None, "standard"):
             notes.append(f"With so few classes, AutoAttack is {self.autoattack_version}.")
-        return notes
+        return notes + [
+            f"{name} moved pixels further than ε, so its images were clipped to the ball."
+            for name in self.clipped
+        ]
 
     def print(self) -> None:
         checkpoint = f" {self.checkpoint} checkpoint," if self.checkpoint else ""
         terminal.say(
             f"{self.model} ({self.folder}),{checkpoint} "
-            f"on {self.split_name} images at epsilon {terminal.in_255ths(self.epsilon)}"
+            f"on {self.split_name} images, {self.threat_name}"
         )
+        terminal.say(self.setting())
         terminal.print_rows(self.rows())
-        for note in self.notes():
+        for note in (*self.notes(), *self.warnings()):
             terminal.say(note)

@@ -31,8 +31,8 @@ def evaluate_all(evaluations: Sequence[Evaluation]) -> list[EvaluationResult | F
         group.do(
             [(i, chunk) for i, evaluation in enumerate(members) for chunk in evaluation.chunks]
         )
-        sound = [i for i in range(len(members)) if i not in group.failures]
-        group.do([(i, chunk) for i in sound for chunk in members[i].added(group.stores[i])])
+        while work := group.follow_ups():
+            group.do(work)
         for i, evaluation in enumerate(members):
             results[evaluation.out] = group.failures.get(i) or evaluation.publish(group.stores[i])
     return [results[evaluation.out] for evaluation in evaluations]
@@ -48,6 +48,15 @@ class Group:
         need = max(evaluation.target.bytes_needed for evaluation in evaluations)
         self.allocation = self.hardware.allocate(sum(len(e.chunks) for e in evaluations), need)
 
+    def follow_ups(self) -> Work:
+        return [
+            (i, chunk)
+            for i, (evaluation, store) in enumerate(zip(self.evaluations, self.stores, strict=True))
+            if i not in self.failures
+            for chunk in evaluation.follow_ups(store)
+            if not store.has(chunk)
+        ]
+
     def do(self, work: Work, *, illustrate: bool = False) -> None:
         missing = [(i, chunk) for i, chunk in work if not self.stores[i].has(chunk)]
         total, left = (sum(chunk.cost for _, chunk in part) for part in (work, missing))
@@ -55,7 +64,7 @@ class Group:
             (i, ILLUSTRATION)
             for i, evaluation in enumerate(self.evaluations)
             if (illustrate or evaluation.checks) and i not in self.failures
-            if not evaluation.illustration.exists()
+            if not evaluation.is_illustrated
         ]
         if not missing and not unillustrated:
             return
@@ -91,6 +100,6 @@ class Group:
             reason = f"cannot evaluate {name} under {chunk.attack}: {result.reason}"
             self.failures.setdefault(i, replace(result, reason=reason))
         elif chunk != ILLUSTRATION:
-            self.stores[i].add(chunk, result)
+            self.stores[i].add(chunk, *result)
         else:
             write_bytes(evaluation.illustration, save(result))

@@ -1,9 +1,13 @@
 """Evaluations on disk: finished chunks, every result so far, and the latest as evaluation.json."""
 
+import csv
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fpbetter import Threat
 from moras.data import Labelled
 from moras.errors import InputError
 from moras.evaluation.chunks import Chunk
@@ -21,12 +25,26 @@ def check_destination(out: Path, model: Path | None) -> None:
         read_versioned(out / "evaluation.json")
 
 
+def broken_before(folders: Iterable[Path], weights: str, threat: Threat) -> set[tuple[str, str]]:
+    """The name and the label of each image that some evaluation of these weights has broken."""
+    broken = set()
+    for path in (path for folder in folders for path in folder.glob("evaluations/*.json")):
+        with suppress(InputError, OSError, KeyError):  # a damaged file only tells nothing
+            earlier = read_versioned(path)
+            same_ball = Threat(earlier.get("norm", "linf"), earlier["epsilon"]) == threat
+            if earlier["weights"] == weights and same_ball:
+                rows = csv.reader(path.with_suffix(".csv").read_text("utf-8").splitlines()[1:])
+                broken |= {(row[0], row[1]) for row in rows if "0" in row[2:]}
+    return broken
+
+
 class Evaluations:
     def __init__(self, folder: Path, target: list[Any], sources: dict[str, Any]) -> None:
         """`sources` has, for some attacks, what else decides their outcomes."""
         self.folder, self._target, self._sources = folder, target, sources
         self._lines = Lines(folder / "evaluations" / "chunks.jsonl")
         self._right = {line["key"]: line["right"] for line in self._lines.values}
+        self._clipped = {line["key"] for line in self._lines.values if line.get("clipped")}
 
     def _key(self, chunk: Chunk) -> str:
         spelled = chunk[:3] if chunk == Chunk(*chunk[:3]) else chunk
@@ -35,10 +53,14 @@ class Evaluations:
     def has(self, chunk: Chunk) -> bool:
         return self._key(chunk) in self._right
 
-    def add(self, chunk: Chunk, right: list[bool]) -> None:
+    def add(self, chunk: Chunk, right: list[bool], clipped: bool) -> None:
         key, digits = self._key(chunk), "".join("01"[outcome] for outcome in right)
-        self._lines.append({"key": key, **chunk._asdict(), "right": digits})
+        self._lines.append({"key": key, **chunk._asdict(), "right": digits, "clipped": clipped})
+        self._clipped |= {key} if clipped else set()
         self._right[key] = digits
+
+    def clipped(self, chunks: list[Chunk]) -> list[str]:
+        return sorted({chunk.attack for chunk in chunks if self._key(chunk) in self._clipped})
 
     def outcomes(self, chunks: list[Chunk]) -> dict[str, list[bool]]:
         joined: dict[str, list[bool]] = {}

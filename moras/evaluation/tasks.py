@@ -1,5 +1,6 @@
 """An evaluation's work for the workers."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,17 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fpbetter import Images, Threat, outcomes, transfer_images
+from fpbetter.images import AnyImages
 from fpbetter.landscape import loss_landscape
-from fpbetter.runtime import derive_seed, evaluating
-from fpbetter.scoring import adversarial_images, is_slow, predictions, scoring_batch_size
+from fpbetter.randomized import randomized_outcomes
+from fpbetter.runtime import derive_seed, device_of, evaluating
+from fpbetter.scoring import (
+    LeftTheBall,
+    adversarial_images,
+    is_slow,
+    predictions,
+    scoring_batch_size,
+)
 from moras.evaluation.checks import PGD
 from moras.evaluation.chunks import GRADIENT_PASS_COST, Chunk
 from moras.evaluation.networks import Network, StoredNetwork
@@ -43,6 +52,7 @@ class Illustrate:
     def __call__(self, worker: Worker) -> dict[str, NDArray[Any]]:
         model = self.network.new_model(worker.device)
         images = worker.images("test")[:ILLUSTRATED_IMAGES].to(worker.device)
+        images = images[: scoring_batch_size(device_of(model).type, images.pixels.shape)]
         x, labels = images.floats(), images.labels
         with evaluating(model, seed=0):
             attacked = adversarial_images(model, x, labels, PGD, self.threat)
@@ -67,7 +77,8 @@ class AttackChunk:
     chunk: Chunk
     transfer: str  # the name of the shared array with this model's transferred images
 
-    def __call__(self, worker: Worker) -> list[bool]:
+    def __call__(self, worker: Worker) -> tuple[list[bool], bool]:
+        """Also says whether a user's attack had to be clipped to the ball."""
         model, chunk = self.network.new_model(worker.device), self.chunk
         if (
             is_slow(chunk.attack)
@@ -75,8 +86,9 @@ class AttackChunk:
             and isinstance(self.network, StoredNetwork)
         ):
             model = Queried(model)
-        rows = slice(chunk.start, chunk.stop)
-        batches = max(1, (chunk.stop - chunk.start) / scoring_batch_size(model))
+        images = worker.images("test")[chunk.start : chunk.stop]
+        shape = images[:1].to("cpu").pixels.shape
+        batches = max(1, len(images) / scoring_batch_size(device_of(model).type, shape))
         spent, most = 0.0, batches * chunk.image_cost
 
         def report_pass(_model: nn.Module, inputs: tuple[torch.Tensor]) -> None:
@@ -84,16 +96,20 @@ class AttackChunk:
             spent += GRADIENT_PASS_COST if inputs[0].requires_grad else 1
             worker.report(min(1, spent / most))
 
-        if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-            model.register_forward_pre_hook(report_pass)
-        transferred = worker.arrays.get(self.transfer)
+        model.register_forward_pre_hook(report_pass)
+        with warnings.catch_warnings(record=True, action="always", category=LeftTheBall) as caught:
+            right = self._outcomes(model, images, worker.arrays.get(self.transfer))
+        return right.tolist(), any(each.category is LeftTheBall for each in caught or ())
+
+    def _outcomes(self, model: nn.Module, images: AnyImages, transferred: Any) -> torch.Tensor:
+        attack, start, stop, restarts, scale = self.chunk
+        threat = self.threat.scaled(scale)
+        moved = None if transferred is None else torch.from_numpy(transferred[start:stop])
+        if self.network.quirks.is_random:
+            seeds = [derive_seed(self.seed, row) for row in range(start, stop)]
+            return randomized_outcomes(model, images, attack, threat, seeds, restarts, moved)
+        attacks, seed = [] if attack == "clean" else [attack], derive_seed(self.seed, start)
         results = outcomes(
-            model,
-            worker.images("test")[rows],
-            [] if chunk.attack == "clean" else [chunk.attack],
-            self.threat.scaled(chunk.scale),
-            seed=derive_seed(self.seed, chunk.start),
-            transferred=None if transferred is None else torch.from_numpy(transferred[rows]),
-            restarts=chunk.restarts,
+            model, images, attacks, threat, seed=seed, transferred=moved, restarts=restarts
         )
-        return results[chunk.attack].tolist()
+        return results[attack]

@@ -1,5 +1,6 @@
 """A search's trainings, and their journal."""
 
+import re
 from dataclasses import dataclass
 
 from moras.storage.journal import Journal
@@ -15,6 +16,11 @@ class Candidate:
     parameters: int | None
     seconds: float
     repeat: int = 0  # how many earlier candidates have these genes
+
+    @property
+    def lacked_memory(self) -> bool:
+        """Or its worker was killed, which usually has that cause."""
+        return self.status.startswith("failed") and bool(re.search("memory|was lost", self.status))
 
     @property
     def fit(self) -> bool:

@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-import torch
 
 from moras.errors import InputError, Stopped
 from moras.nas.domain import Domain
 from moras.output import terminal
 from moras.settings.declarations import SearchSettings
-from search_spaces import Architecture, Blueprint, Genes, Space, build
-from search_spaces.sizes import count_flops, count_parameters
+from moras.training.sizes import excess, measured, size_limits
+from search_spaces import Architecture, Blueprint, Genes, Space
 
 SAMPLED_FOR_A_SMALL_ONE, MEASURED_A_NOTE = 20, 1000
 
@@ -28,8 +27,7 @@ class Limits:
     ) -> None:
         self.space, self.blueprint, self.image_shape = settings.space, blueprint, shape
         self.deadline, self.measured = deadline, 0
-        given = {"parameters": settings.max_parameters, "flops": settings.max_flops}
-        self.maxima = {name: limit for name, limit in given.items() if limit}
+        self.maxima = size_limits(settings)
         self.sizes = lru_cache(100_000)(self._sizes)
 
     def _sizes(self, genes: Genes) -> dict[str, int]:
@@ -41,18 +39,12 @@ class Limits:
             raise Stopped("the time limit", exit_code=0)
         blueprint = replace(self.blueprint, architecture=Architecture(genes, space=self.space))
         try:
-            with torch.random.fork_rng(devices=[]):
-                model = build(blueprint)
-            flops = count_flops(model, self.image_shape) if "flops" in self.maxima else 0
+            return measured(blueprint, self.image_shape, flops="flops" in self.maxima)
         except Exception:  # a user's space; its worker meets the same error, and records it
             return {"parameters": 0, "flops": 0}
-        return {"parameters": count_parameters(model), "flops": flops}
 
     def excess(self, genes: Genes) -> str | None:
-        for name, limit in self.maxima.items():
-            if (size := self.sizes(genes)[name]) > limit:
-                return f"has {size:,} {name} at these sizes, over --max-{name} {limit:,}"
-        return None
+        return excess(self.sizes(genes), self.maxima) if self.maxima else None
 
     def domain(self, space: Space, rows: Collection[Genes] | None = None) -> Domain:
         """Refuses limits that no network meets."""

@@ -51,20 +51,24 @@ class NamedFinalist:
     settings: Values  # of its search
     where: str
     finished: bool
+    chosen: set[str]  # the settings in which its search departs from its presets
 
     @property
     def architecture(self) -> Architecture:
         return Architecture(self.finalist.genes, space=self.settings.get("space", DEFAULT_SPACE))
 
     def inherited(self, dataset: str | None) -> Values:
-        """What a retraining takes from the search."""
+        """What a retraining takes from the search. To other data go only the user's own choices."""
         if self.settings.get("table"):
             return {}
         names = names_in(SearchSettings, Scope.INHERITED)
         if self.settings["skeleton"] == "plain":
             names.add("method")  # the default method cannot train that skeleton
+        with_data = names_in(SearchSettings, Scope.INHERITED_WITH_DATA)
         if dataset in (None, self.settings["dataset"]):
-            names |= names_in(SearchSettings, Scope.INHERITED_WITH_DATA)
+            names |= with_data
+        else:
+            names |= with_data & self.chosen - {"dataset", "data_dir", "classes", "bit_depth"}
         return {name: self.settings[name] for name in names if self.settings.get(name) is not None}
 
 
@@ -80,17 +84,17 @@ def read_finalists(folder: Path) -> list[NamedFinalist]:
         raise InputError(f"{path} is damaged") from None
     where = "the finalists shipped with moras" if shipped else str(folder)
     settings, finished = read_json(folder / "settings.json"), not record or bool(record["finished"])
-    return [
-        NamedFinalist(finalist, recommended, settings, where, finished) for finalist in finalists
-    ]
+    base = record["base"] if record else {}
+    chosen = {name for name, value in base.items() if settings.get(name) != value}
+    return [NamedFinalist(f, recommended, settings, where, finished, chosen) for f in finalists]
 
 
-def find_finalist(name: str, search: Path | None) -> NamedFinalist:
+def find_finalist(name: str, search: Path | None, given: Values | None = None) -> NamedFinalist:
     """Looks in `search`, else in the latest finished search, else among the shipped finalists."""
     match = re.fullmatch(r"(.+)-\d+", "SGANet-1" if name.lower() == "sganet" else name)
     if not match:
         raise InputError(f"unknown architecture {name!r}; a finalist is named like MORNet-V1-1")
-    folder = search or _latest_search(match[1].lower())
+    folder = search or _latest_search(match[1].lower(), given or {})
     if folder is None:
         raise InputError(
             f"unknown architecture {name!r}: no finished search in {RUNS}/ names {match[1]}-k"
@@ -117,7 +121,7 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
             str(architecture) if len(str(architecture)) < 20 else short_hash(architecture.genes)
         )
         return architecture, architecture.name or f"genes-{spelled}", request
-    found = find_finalist(text, search)
+    found = find_finalist(text, search, request.given)
     finalist = found.finalist
     terminal.note(f"{finalist.name} is taken from {found.where}")
     if not found.finished:
@@ -128,15 +132,28 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
     return found.architecture, finalist.name, request.over(inherited)
 
 
-def _latest_search(wanted_family: str) -> Path | None:
+def _latest_search(wanted_family: str, given: Values) -> Path | None:
     dated = [("", folder) for folder in (CONFIGS / "finalists").iterdir()]
     for path in RUNS.rglob("run.json"):
         with suppress(InputError, KeyError):  # another program's file is no reason to fail
             record = read_versioned(path)
             if record["kind"] == "search" and record["finished"]:
                 dated.append((record["finished"], path.parent))
+    found: dict[Path, Values] = {}
     for _, folder in sorted(dated, reverse=True):
         with suppress(InputError):
-            if read_finalists(folder)[0].finalist.name.lower() == f"{wanted_family}-1":
+            if (first := read_finalists(folder)[0]).finalist.name.lower() == f"{wanted_family}-1":
+                found[folder] = first.settings
+    # Two folders of images can have one name, and so can their finalists.
+    data = {name: str(given[name]) for name in ("dataset", "data_dir") if given.get(name)}
+    for names in (data, {"dataset"} & data.keys()):
+        for folder, settings in found.items():
+            if all(settings.get(name) == data[name] for name in names):
                 return folder
-    return None
+    for folder, settings in found.items():
+        if dataset_label(settings["dataset"]) == dataset_label(data["dataset"]):
+            raise InputError(
+                f"that name is from a search of {settings['dataset']}, not of {data['dataset']}; "
+                f"to use it anyway, give --from {folder}"
+            )
+    return next(iter(found), None)

@@ -61,7 +61,8 @@ class Search:
             if missing := set(scores_in_f2(settings)) - settings.error_statistics.keys():
                 raise InputError(f"the error statistics lack {min(missing)}; calibrate with it")
         elif settings.references and not table:
-            given = settings.model_dump(include=set(CalibrateSettings.model_fields))
+            names = CalibrateSettings.model_fields.keys() - {"max_parameters", "max_flops"}
+            given = settings.model_dump(include=names)
             # The searches of a comparison share their reference networks.
             home = context.within(folder.path) if context.parent == RUNS else context
             calibration = Calibration.plan(Request(setup.presets, given), None, home)
@@ -85,6 +86,7 @@ class Search:
             scorer = replace(self.scorer, settings=settings)
             return replace(self, scorer=scorer, calibration=None).run()
         journal, budget = SearchJournal(self.folder.path), self.settings.budget
+        journal.forget(lambda candidate: candidate.lacked_memory)
         terminal.note(self.scorer.describe())
         terminal.note(
             f"Searching in {self.folder.path} with {self.allocation}: "

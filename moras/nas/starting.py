@@ -21,7 +21,7 @@ def starting_genomes(
         return list(map(tuple, read_json(folder / START_FILE)))
     genomes = []
     for text in settings.start_from:
-        for architecture in _architectures(text, settings.space):
+        for architecture in _architectures(text, settings):
             if architecture.genes is None or architecture.space != settings.space:
                 raise InputError(f"--start-from {text} is not of the space {settings.space}")
             genes = domain.space.canonical(architecture.genes)
@@ -37,14 +37,14 @@ def starting_genomes(
     return genomes
 
 
-def _architectures(text: str, space: str) -> list[Architecture]:
+def _architectures(text: str, settings: SearchSettings) -> list[Architecture]:
     folder = Path(text).expanduser()
     if folder.is_dir() or "/" in text:
         return [found.architecture for found in read_finalists(folder)]
     if is_finalist_name(text):
-        return [find_finalist(text, None).architecture]
+        return [find_finalist(text, None, {"dataset": settings.dataset}).architecture]
     try:
-        return [find_architecture(text, space)]
+        return [find_architecture(text, settings.space)]
     except ValueError as error:
         advice = "; give each genome its own flag" if "," in text else ""
         raise InputError(f"--start-from {text}: {error}{advice}") from None

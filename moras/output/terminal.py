@@ -1,5 +1,6 @@
 """Results on standard output; notes and progress on standard error."""
 
+import os
 import re
 import shlex
 import statistics
@@ -15,7 +16,17 @@ from rich.table import Table
 from moras.output import terminal
 from moras.output.formats import cells_of
 
-_plain = partial(Console, markup=False, emoji=False, highlight=False, force_jupyter=False)
+MAX_NAMED_CLASSES = 12
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has gone, as with `| head`, is no reason to stop the work."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+_plain = partial(_Console, markup=False, emoji=False, highlight=False, force_jupyter=False)
 _out, stderr = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
 
 
@@ -85,3 +96,13 @@ def in_255ths(epsilon: float) -> str:
 def print_rows(rows: Sequence[Mapping[str, str]]) -> None:
     header, *cells = cells_of(rows)
     terminal.table(header, cells)
+
+
+def classes(names: Sequence[str]) -> str:
+    shown = names if len(names) <= MAX_NAMED_CLASSES else [*names[: MAX_NAMED_CLASSES - 2], "…"]
+    return f"{len(names):,} classes ({', '.join(shown)})"
+
+
+def size(image_shape: Sequence[int]) -> str:
+    channels, height, width = image_shape
+    return f"{height} x {width} {'grey' if channels == 1 else 'RGB'} pixels"

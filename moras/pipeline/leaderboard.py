@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from moras.evaluation.result import Z_95, EvaluationResult
 from moras.retraining.summary import ModelSummary
@@ -12,26 +12,34 @@ from moras.storage.files import read_json, write_json
 from moras.training.model import LEADERBOARD_FILE, merit, read_card
 
 
+class Listed(NamedTuple):
+    name: str
+    role: str
+    folder: Path
+    eligible: bool  # it is within the run's limits
+
+
 def write_leaderboard(
-    folder: Path, listed: Sequence[tuple[str, str, Path]], results: Mapping[Path, EvaluationResult]
+    folder: Path, listed: Sequence[Listed], results: Mapping[Path, EvaluationResult]
 ) -> Path | None:
-    """`listed` has each model's name, role and folder. Returns the recommended model's folder.
+    """Returns the recommended model's folder.
 
     Each entry names the run's own evaluation, which a later one at another epsilon cannot replace.
     Without results, what an earlier run found stays.
     """
-    chosen = max(results, key=lambda path: merit(read_card(path).validation), default=None)
+    eligible = (model.folder for model in listed if model.eligible and model.folder in results)
+    chosen = max(eligible, key=lambda path: merit(read_card(path).validation), default=None)
     earlier, entries = {entry["folder"]: entry for entry in _entries(folder)}, []
-    for name, role, path in listed:
+    for name, role, path, is_eligible in listed:
         entry: dict[str, Any] = {"folder": f"models/{path.name}", "evaluation": None}
         entry["recommended"] = path == chosen
         if not results:
             entry = earlier.get(entry["folder"], entry)
         elif path in results and results[path].split == "test":
             entry["evaluation"] = results[path].outcomes.removesuffix(".csv") + ".json"
-        entries.append(entry | {"name": name, "role": role})
+        entries.append(entry | {"name": name, "role": role, "eligible": is_eligible})
     write_json(folder / LEADERBOARD_FILE, entries)
-    return next((folder / entry["folder"] for entry in entries if entry["recommended"]), None)
+    return next((folder / str(entry["folder"]) for entry in entries if entry["recommended"]), None)
 
 
 def _entries(folder: Path) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from moras.nas.costs import search_costs
 from moras.nas.names import choose_architecture
 from moras.nas.stage import Search
 from moras.output import terminal
-from moras.pipeline.leaderboard import write_leaderboard
+from moras.pipeline.leaderboard import Listed, write_leaderboard
 from moras.retraining.costs import retraining_costs, stand_ins
 from moras.retraining.finishing import Outcome, finish
 from moras.retraining.stage import Retraining
@@ -25,6 +25,7 @@ from moras.settings.sources import Request, Sources, Values, checked
 from moras.storage.folder import binding
 from moras.training.costs import Estimate
 from moras.training.planning import Context
+from moras.training.sizes import excess_of, size_limits
 from moras.training.spec import method_for
 from search_spaces import Architecture, find_architecture
 
@@ -84,7 +85,11 @@ class Run:
         roles = {r.folder.path: (r, "finalist") for r in self.finalists(archive)}
         for baseline in self.baselines:  # one that is a finalist too stays a finalist
             roles.setdefault(baseline.folder.path, (baseline, "baseline"))
-        listed = [(r.name, role, path) for path, (r, role) in roles.items()]
+        limits = size_limits(self.stand_in.settings)
+        listed = [
+            Listed(r.name, role, path, not (limits and excess_of(r.spec, limits)))
+            for path, (r, role) in roles.items()
+        ]
         before = write_leaderboard(folder, listed, {})
         outcomes = finish([retraining for retraining, _ in roles.values()])
         usable = {o.retraining.folder.path: o.result for o in outcomes if not o.problem}
@@ -113,4 +118,6 @@ def _baseline(search: Search, text: str, given: Values) -> Retraining:
     asked = Request((), {"arch": text, "space": search.settings.space})
     architecture, name, _ = choose_architecture(asked, None)
     method = method_for(architecture, given["method"])
-    return _retraining(search, architecture, name, given | {"method": method})
+    # A reference network has one size. Over a limit it is still shown, but never recommended.
+    unlimited = {} if architecture.genes else {"max_parameters": None, "max_flops": None}
+    return _retraining(search, architecture, name, given | {"method": method} | unlimited)

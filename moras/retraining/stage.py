@@ -10,10 +10,12 @@ from pathlib import Path
 from safetensors.torch import save
 
 from fpbetter import Epoch
-from fpbetter.state import tensor_group, unpack
+from fpbetter.plugins import is_plugin
+from fpbetter.state import Tensors, tensor_group, unpack
 from fpbetter.training import DIVERGED, best_epoch
 from moras.data import Labelled
-from moras.evaluation.plan import Evaluation, check_evaluation
+from moras.evaluation.plan import Evaluation
+from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.targets import TargetModel
 from moras.output import terminal
 from moras.settings.declarations import RetrainSettings
@@ -26,9 +28,11 @@ from moras.training.model import (
     WEIGHT_FILES,
     ModelCard,
     StoredModel,
+    probe_logits,
     read_history,
 )
 from moras.training.planning import Context, Setup, resolve
+from moras.training.sizes import narrowed
 from moras.training.spec import TrainSpec
 from moras.training.splits import write_split
 from moras.training.task import Train
@@ -53,7 +57,8 @@ class Retraining(Setup[RetrainSettings]):
         folder = locate("model", request, context, out)
         setup = resolve(RetrainSettings, request, folder, context, arch)
         folder.check(setup.origin())
-        retraining = cls(**vars(setup), spec=setup.new_spec(arch), name=name)
+        spec = narrowed(setup.new_spec(arch), setup.settings)
+        retraining = cls(**vars(setup), spec=spec, name=name)
         check_evaluation(setup.settings, request.given, retraining.scored, context.dataset.classes)
         return retraining
 
@@ -68,6 +73,13 @@ class Retraining(Setup[RetrainSettings]):
     @property
     def checkpoint_path(self) -> Path:
         return self.folder.path / CHECKPOINT_FILE
+
+    def describe(self) -> str:
+        blueprint, settings = self.spec.blueprint, self.settings
+        if (blueprint.channels, blueprint.cells) == (settings.channels, settings.cells):
+            return super().describe()
+        sizes = f"{blueprint.channels} channels and {blueprint.cells} cells"
+        return f"{super().describe()}. To meet the limits, {self.name} has {sizes}"
 
     def epochs_left(self) -> int:
         history = read_history(self.folder.path)
@@ -85,7 +97,7 @@ class Retraining(Setup[RetrainSettings]):
         for group, file_name in WEIGHT_FILES.items():
             write_bytes(path / file_name, save(tensor_group(tensors, group)))
         write_split(path, self.context.dataset, self.split)
-        write_json(path / "model.json", self._card(best).model_dump(mode="json"))
+        write_json(path / "model.json", self._card(best, tensors).model_dump(mode="json"))
         return None
 
     def evaluation(self, checkpoint: str | None = None) -> Evaluation:
@@ -95,15 +107,22 @@ class Retraining(Setup[RetrainSettings]):
         target = TargetModel.of_stored(model, self.context.dataset, settings.split)
         return Evaluation.plan(target, settings, self.folder.path, self.context)
 
-    def _card(self, best: Epoch) -> ModelCard:
+    def _card(self, best: Epoch, tensors: Tensors) -> ModelCard:
         recipe, blueprint = self.spec.recipe, self.spec.blueprint
+        model = self.spec.new_model("cpu")
+        probe: dict[str, list[float]] = {}
+        for group in WEIGHT_FILES if is_plugin(blueprint.architecture.space) else ():
+            model.load_state_dict(tensor_group(tensors, group))
+            logits = probe_logits(model, self.spec.image_shape)
+            probe |= {group: logits} if all(map(math.isfinite, logits)) else {}
         return ModelCard(
             name=self.name,
             genes=blueprint.architecture.genes,
             classes=self.context.dataset.classes,
             image_shape=self.split.train.image_shape,
             central_share=self.context.dataset.central_share,
-            parameters=count_parameters(self.spec.new_model("cpu")),
+            parameters=count_parameters(model),
+            probe=probe or None,
             blueprint=blueprint,
             training=asdict(recipe.resolved),
             epoch=best.number,

@@ -26,7 +26,12 @@ Names = Annotated[tuple[str, ...], BeforeValidator(parsing.listed)]
 Amount = Annotated[int, Field(ge=1), BeforeValidator(parsing.amount)]
 Seeds = Annotated[tuple[NonNegativeInt, ...], BeforeValidator(parsing.lower_case)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parsing.duration)]
+ImageSize = Annotated[int | str, BeforeValidator(parsing.image_size)]
+ClassNames = Annotated[tuple[str, ...], BeforeValidator(parsing.class_names)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+DEFAULT_ATTACKS = ("pgd-10", "pgd-20", "pgd-50", "cw", "margin", "autoattack")
 
 
 class Settings(BaseModel):
@@ -50,8 +55,16 @@ class Shared(Settings):
     """Your class folders or .npz file, or cifar10, cifar100, digits, tiny-imagenet, imagenet."""
     data_dir: Annotated[Location | None, Scope.DATA, Scope.PATH, CARRIED] = None
     """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
-    image_size: Annotated[int | None, Field(ge=4, le=512), Scope.DATA, CARRIED] = None
-    """Resize the images to this height and width. Default: their own up to 64, and else 32."""
+    image_size: Annotated[ImageSize | None, Scope.DATA, CARRIED] = None
+    """Resize the images to this side, or to HEIGHTxWIDTH. Default: their own up to 64, and else 32;
+    a model from elsewhere gets them at their own size."""
+    classes: Annotated[ClassNames | None, Scope.DATA, CARRIED] = None
+    """The classes in the order of the model's logits, or a file with one on each line. Images of
+    other classes are left out. Default: the sorted names."""
+    bit_depth: Annotated[int, Field(ge=8, le=16), CARRIED] = 16
+    """The bits that 16-bit files use. Default: for your own images, the fewest that hold them."""
+    near_copies: Annotated[bool, CARRIED] = False
+    """Keep re-saved copies of an image in one split. Default: on for your own images."""
     stream: Annotated[bool | None, Scope.RESUMABLE] = None
     """Read image files a batch at a time. Default: if they are large or would fill the memory."""
     epsilon: Annotated[float, BeforeValidator(parsing.epsilon), CARRIED] = 8 / 255
@@ -113,6 +126,10 @@ class Training(RecipeSettings):
     """residual gives each cell a shortcut, which fp-better needs; plain is the paper's."""
     stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 1
     """2 halves the images in the first layer, for about a quarter of the cost."""
+    max_parameters: Annotated[Amount | None, Scope.INHERITED] = None
+    """The most parameters, such as 50k or 1.5M. A retraining is narrowed until it has no more."""
+    max_flops: Annotated[Amount | None, Scope.INHERITED] = None
+    """Likewise, the most FLOPs for an image, at two for each multiply-add."""
     train_images: Annotated[int | None, Field(ge=2), Scope.SEARCH_ONLY] = None
     """How many images to train on."""
     val_images: Annotated[int, Field(ge=2), Scope.SEARCH_ONLY] = 2000
@@ -123,7 +140,9 @@ class EvaluationEffort(Settings):
     test_images: Annotated[Count | None, Scope.EVALUATION] = None
     """How many test images every attack is run on."""
     autoattack_images: Annotated[Count | None, Scope.EVALUATION] = None
-    """A smaller number of them for AutoAttack."""
+    """A smaller, fixed number of them for AutoAttack."""
+    audit_images: Annotated[Count | None, Scope.EVALUATION] = None
+    """With the attack margin, AutoAttack starts on this many, and goes on while it finds more."""
     restarts: Annotated[int, Field(ge=1, le=1000), Scope.EVALUATION] = 1
     """How often each attack with a random start tries an image."""
     checks: Annotated[bool, Scope.EVALUATION] = True
@@ -131,15 +150,9 @@ class EvaluationEffort(Settings):
 
 
 class EvaluationOptions(EvaluationEffort):
-    attacks: Annotated[Attacks, Scope.EVALUATION] = (
-        "pgd-10",
-        "pgd-20",
-        "pgd-50",
-        "cw",
-        "autoattack",
-    )
-    """Comma-separated: fgsm, bim, pgd, ffgsm, pgd-K, cw, transfer, substitute, square, autoattack,
-    or your own as module:function."""
+    attacks: Annotated[Attacks, Scope.EVALUATION] = DEFAULT_ATTACKS
+    """Comma-separated: fgsm, bim, pgd, ffgsm, pgd-K, cw, margin, transfer, substitute, square,
+    autoattack, or your own as module:function."""
     checkpoint: Annotated[Literal["best", "last"], Scope.EVALUATION] = "best"
     """Which weights to evaluate."""
     transfer_from: Annotated[Location | None, Scope.EVALUATION] = None
@@ -150,7 +163,7 @@ class EvaluationOptions(EvaluationEffort):
 
 class CalibrateSettings(Training, Shared):
     attacks: Annotated[Attacks, Scope.SEARCH_ONLY] = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
-    """What networks are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, autoattack."""
+    """What networks are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, margin."""
     references: Names = ()
     """The networks, or `all` 18, whose errors give f2's means and deviations."""
 
@@ -166,10 +179,6 @@ class SearchSettings(CalibrateSettings):
     """The share of the budget, at its end, that trains the leaders again, if it is 16 or more."""
     table: Annotated[Location | None, Scope.PATH] = None
     """Look accuracies up in this CSV file instead of training: genes, clean, and attacks."""
-    max_parameters: Amount | None = None
-    """Train no candidate with more parameters than this, such as 50k or 1.5M."""
-    max_flops: Amount | None = None
-    """Train no candidate with more FLOPs an image than this, at two for each multiply-add."""
     start_from: Names = ()
     """The first candidates: published cells, finalists, searches' folders or genes. Repeatable."""
     population: Annotated[int | None, Field(ge=2), Scope.KEPT] = None
@@ -219,7 +228,7 @@ class TuneSettings(Training, Shared):
     repeats: Annotated[int, Field(ge=2, le=20), Scope.EVALUATION] = 3
     """The new seeds for each of them."""
     autoattack_images: Annotated[Count | None, Scope.EVALUATION] = None
-    """How many validation images they are ranked on, under AutoAttack."""
+    """How many validation images AutoAttack adds to their worst case on."""
     lag: Annotated[Count | None, Scope.KEPT] = None
     """Trial i is chosen from trials 0..i-lag. Default: the number of workers."""
 

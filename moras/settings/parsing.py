@@ -2,11 +2,13 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 DATASETS = ("cifar10", "cifar100", "digits", "tiny-imagenet", "imagenet")
+MIN_SIDE, MAX_SIDE = 4, 512
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -81,3 +83,32 @@ def amount(value: Any) -> int:
 def architecture(value: Any) -> str:
     is_genes = isinstance(value, Iterable) and not isinstance(value, str)
     return ",".join(map(str, value)) if is_genes else str(value)
+
+
+def image_size(value: Any) -> int | str:
+    """One side, or HEIGHTxWIDTH."""
+    text = "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(\d+)(?: *[x,\u00d7] *(\d+))?", text.strip().lower())
+    height, width = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not MIN_SIDE <= min(height, width) <= max(height, width) <= MAX_SIDE:
+        raise ValueError(f"give a side, or HEIGHTxWIDTH such as 48x96, of {MIN_SIDE} to {MAX_SIDE}")
+    return height if height == width else f"{height}x{width}"
+
+
+def sides(size: int | str) -> tuple[int, int]:
+    height, _, width = str(size).partition("x")
+    return int(height), int(width or height)
+
+
+def class_names(value: Any) -> tuple[str, ...]:
+    """Several names stay as they are. One text is a file of names, or names between commas."""
+    is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
+    names = [str(value)] if is_one else list(map(str, value))
+    if len(names) == 1 and os.path.isfile(names[0]):  # noqa: PTH113  (a long text is no error)
+        names = Path(names[0]).read_text(encoding="utf-8-sig").splitlines()
+    elif len(names) == 1:
+        names = names[0].split(",")
+    names = [unicodedata.normalize("NFC", name.strip()) for name in names if name.strip()]
+    if not names or len(set(names)) < len(names):
+        raise ValueError("give each class once")
+    return tuple(names)

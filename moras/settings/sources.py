@@ -142,6 +142,8 @@ def _select(
     # Tunings and comparisons are made of retrainings.
     for name in ("retrain", section) if section in ("tune", "compare") else (section,):
         values |= layer[name] if isinstance(layer.get(name), dict) else {}
+    if values.get("autoattack_images"):  # a fixed number replaces an earlier layer's audit
+        values.setdefault("audit_images", None)
     if "test_images" in values and section != "tune":
         values.setdefault("autoattack_images", None)
     return {name: value for name, value in values.items() if name in kind.model_fields}

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from moras.errors import InputError, RunError
 
 FORMAT = 2
@@ -95,3 +97,13 @@ class Lines:
                 file.flush()
                 os.fsync(file.fileno())
         self._size, self._separator = self._size + len(line), b""
+
+
+def read_arrays(path: Path) -> dict[str, Any] | None:
+    """Of a file that can be made again: None if it is absent or damaged."""
+    from safetensors.numpy import load_file  # --help does not wait for NumPy
+
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError):
+        return None

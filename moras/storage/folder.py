@@ -30,6 +30,7 @@ RUNS = Path("runs")
 REPORT_FILE = "report.html"
 RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack", "scikit-learn", "optuna")
+WORK_FILES = ("asked.jsonl", "networks.jsonl", "checkpoint.safetensors", "model.json")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
 
 
@@ -105,6 +106,7 @@ class Origin:
     base: Values
     settings: Values
     data: str
+    code: str | None = None  # a fingerprint of the user's plug-ins
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,12 @@ class RunFolder:
                 f"{self.path} was made with other data (fingerprint {record['data']}, "
                 f"not {origin.data}). Choose another --out"
             )
+        is_edited = record and record.get("code") not in (None, origin.code)
+        if is_edited and any((self.path / name).exists() for name in WORK_FILES):
+            raise InputError(
+                f"the code of your space, method or attack has changed since {self.path} was made. "
+                "Choose another --out"
+            )
 
     @contextmanager
     def claimed(self, origin: Origin, hardware: str) -> Iterator[None]:
@@ -169,7 +177,10 @@ class RunFolder:
             settings = origin.settings
             if "retrain" in record.get("settings", {}):
                 settings = record["settings"] | settings
-            write_json(self.path / "run.json", record | {"format": FORMAT, "settings": settings})
+            write_json(
+                self.path / "run.json",
+                record | {"format": FORMAT, "settings": settings, "code": origin.code},
+            )
             write_json(self.path / "settings.json", settings)
             yield
 

@@ -1,13 +1,15 @@
 """The record of truth: each training when it is asked for, and its result when it ends."""
 
+import json
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from moras.errors import InputError, one_line
-from moras.storage.files import Lines
+from moras.storage.files import Lines, write_bytes
 
 R = TypeVar("R")
 
@@ -40,6 +42,16 @@ class Journal(Generic[R]):
     def tell(self, result: Any) -> None:
         self._finished.append(asdict(result))
         self.results[getattr(result, self.KEY)] = result
+
+    def forget(self, condition: Callable[[R], bool]) -> bool:
+        """Takes such results out, so that their trainings run again. Says if there were any."""
+        kept = {key: result for key, result in self.results.items() if not condition(result)}
+        if len(kept) == len(self.results):
+            return False
+        lines = (json.dumps(asdict(cast(Any, result))) + "\n" for result in kept.values())
+        write_bytes(self._finished.path, "".join(lines).encode())
+        self._finished, self.results, self._prefix = Lines(self._finished.path), kept, []
+        return True
 
     def first(self, count: int) -> list[R] | None:
         """The first `count` results, once they are all there. Every choice is made from such."""

@@ -19,12 +19,17 @@ def scaled_to_data(base: Values, given: Values, dataset: Dataset, section: Stage
     val: int = min(base["val_images"], dataset.max_val_images)
     rest = dataset.split(None, int(given.get("val_images", val))).train
     batch_size = min(base["batch_size"], max(MIN_BATCH, len(rest) // MIN_STEPS_AN_EPOCH))
-    sizes = {
+    sizes: Values = {
         "val_images": val,
         "train_images": min(base["train_images"] or len(rest), len(rest)),
         "batch_size": batch_size,
     }
-    return sizes | (_for_own_images(base | sizes, rest, section) if dataset.own else {})
+    if not dataset.own:
+        return sizes
+    sizes |= {"near_copies": True, "bit_depth": dataset.bit_depth}
+    if base["flip"] and "flip" not in given:
+        sizes["flip"] = dataset.may_be_mirrored
+    return sizes | _for_own_images(base | sizes, rest, section)
 
 
 def _for_own_images(base: Values, train: Labelled, section: Stage) -> Values:

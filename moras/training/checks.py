@@ -13,9 +13,16 @@ from moras.settings.declarations import (
     SearchSettings,
     TrainingSettings,
 )
+from moras.settings.sources import Values
+from moras.storage.fingerprints import plugin_fingerprint
+from moras.storage.folder import Kind, binding
 from moras.training.spec import TrainSpec, lacks_branches
-from search_spaces import Architecture, find_architecture, find_space
+from moras.workers.hardware import Hardware
+from search_spaces import Architecture, build, find_architecture, find_space
 from search_spaces.catalog import SPACES
+from search_spaces.memory import module_bytes
+
+MEMORY_SLACK = 2
 
 
 def check_names(settings: TrainingSettings, architecture: Architecture | None) -> None:
@@ -41,7 +48,7 @@ def check_contrast(images: Labelled, epsilon: float) -> None:
     if span <= 2 * 255 * epsilon and span < 32:
         raise InputError(
             f"the pixels span only {span} of 255 levels, which this epsilon would erase; "
-            "rescale the images, or lower --epsilon"
+            "rescale the images, give their --bit-depth, or lower --epsilon"
         )
 
 
@@ -73,3 +80,30 @@ def check_network(spec: TrainSpec) -> None:
     can_skip = any(isinstance(module, SkippableBlock) for module in model.modules())
     if spec.recipe.samples_subnetworks and not can_skip:
         raise InputError(f"{where} has no block to skip; use wrap_cell, or --method fgsm-rs")
+
+
+def check_memory(spec: TrainSpec, hardware: Hardware) -> None:
+    """Estimates are rough, so only what is far over the memory is refused."""
+    available = hardware.memory_of_a_worker()
+    if spec.bytes_needed < available / 10:  # the closer estimate takes a moment
+        return
+    try:
+        with torch.device("meta"):
+            needed = module_bytes(build(spec.blueprint), spec.image_shape, spec.recipe.batch_size)
+    except Exception:  # a user's network may need real numbers
+        return
+    if needed > MEMORY_SLACK * available:
+        raise InputError(
+            f"this network needs about {needed / 1e9:,.0f} GB, of {available / 1e9:.0f}; "
+            "lower --channels, --cells, --batch-size or --image-size"
+        )
+
+
+def code_fingerprint(kind: Kind, settings: Values) -> str | None:
+    """Of the user's own code that decides what a folder with these settings holds."""
+    if kind == "comparison":  # each of its models has a folder of its own
+        return None
+    own = binding(kind, settings)
+    names = [own.get("space", ""), own.get("method", ""), *own.get("attacks", ())]
+    with as_input_error():
+        return plugin_fingerprint(*names)

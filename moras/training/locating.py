@@ -13,6 +13,7 @@ from moras.settings.parsing import DATASETS
 from moras.settings.sources import Request, Values, as_json
 from moras.storage.files import short_hash
 from moras.storage.folder import RUNS, SETTINGS_OF, Kind, RunFolder, binding, differences, is_path
+from moras.training.checks import code_fingerprint
 from moras.training.planning import Context
 
 
@@ -30,6 +31,8 @@ def locate(
     if context.parent != RUNS and label != "table":
         label = "own" if context.dataset.own else label
         given |= {"dataset": context.dataset.available.fingerprint(), "data_dir": None}
+    if code := code_fingerprint(kind, request.given):  # so that edited code gets a new folder
+        given["code"] = code
     suffix = f"-{short_hash([request.presets, given])}" if given or request.presets else ""
     path = context.parent / f"{kind}-{label}{suffix}"
     found = None if path.exists() else find_stored(kind, request, context, also=also)
@@ -40,7 +43,7 @@ def find_stored(
     kind: Kind, request: Request, context: Context, also: Sequence[str] = (), ignoring: str = ""
 ) -> Path | None:
     """A folder whose settings are what `request` meant under the presets of that folder's day."""
-    presets = list(context.presets(request))
+    presets, code = list(context.presets(request)), code_fingerprint(kind, request.given)
     given = request.given | {"presets": presets}
     if kind != "comparison":
         given = as_json(SETTINGS_OF[kind], request.given)
@@ -48,12 +51,15 @@ def find_stored(
         meant = record["base"] | given
         if record["presets"] != presets or any(record["settings"][n] != meant[n] for n in also):
             continue
+        if record.get("code") not in (None, code):
+            continue
         found = {n: v for n, v in differences(kind, record, meant).items() if n != ignoring}
         if not found:
             return path
         if context.parent != RUNS and all(is_path(*each) for each in found.items()):
             with suppress(InputError):
-                split = context.dataset.split(meant["train_images"], meant["val_images"])
+                dataset = context.as_in(meant).dataset
+                split = dataset.split(meant["train_images"], meant["val_images"])
                 if split.fingerprint() == record["data"]:
                     return path
     return None

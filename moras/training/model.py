@@ -5,18 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError, computed_field
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import nn
 
+from fpbetter.runtime import seeded
 from fpbetter.state import unpack
 from moras.data.decoding import Sizing
 from moras.errors import InputError, one_line
+from moras.output import terminal
 from moras.storage.files import FORMAT, read_json, read_versioned
 from search_spaces import Blueprint, build
 
+# A loaded module names its folder, so that it is never scored on its own training images.
+ORIGIN = "moras_folder"
 WEIGHT_FILES = {"best": "model.safetensors", "last": "last.safetensors"}
 CHECKPOINT_FILE, LEADERBOARD_FILE = "checkpoint.safetensors", "models.json"
 
@@ -36,16 +41,19 @@ class ModelCard(BaseModel):
     epoch: int
     validation: dict[str, float]
     settings: dict[str, Any]
+    probe: dict[str, list[float]] | None = None  # logits that show if a user's space was edited
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def preprocessing(self) -> str:
-        colours = "grey" if self.image_shape[0] == 1 else "RGB"
-        return f"Read the image as {colours}. {self.sizing.describe()}"
+        return self.sizing.describe()
 
     @property
     def sizing(self) -> Sizing:
-        return Sizing(self.image_shape[1], self.image_shape[2], self.central_share)
+        channels, height, width = self.image_shape
+        return Sizing(
+            height, width, self.central_share, channels, self.settings.get("bit_depth", 16)
+        )
 
 
 def merit(validation: dict[str, float]) -> float:
@@ -69,15 +77,19 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
 
 
 def model_folder(folder: Path) -> Path:
-    """A run's folder stands for its recommended model."""
+    """A run's folder stands for its recommended model or, if it was stopped, its best so far."""
     if not (folder / LEADERBOARD_FILE).exists():
         return folder
-    chosen = [
-        entry["folder"] for entry in read_json(folder / LEADERBOARD_FILE) if entry["recommended"]
-    ]
-    if not chosen:
+    entries = read_json(folder / LEADERBOARD_FILE)
+    for entry in entries:
+        if entry["recommended"]:
+            return folder / str(entry["folder"])
+    paths = (folder / str(entry["folder"]) for entry in entries if entry.get("eligible", True))
+    if not (finished := [path for path in paths if (path / "model.json").exists()]):
         raise InputError(f"the run in {folder} has not finished a model yet")
-    return folder / str(chosen[0])
+    best = max(finished, key=lambda path: merit(read_card(path).validation))
+    terminal.note(f"That run is unfinished; its best model so far is in {best}")
+    return best
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,7 @@ class StoredModel:
     folder: Path
     card: ModelCard
     weights: bytes
+    checkpoint: str
 
     @classmethod
     def open(cls, folder: Path, checkpoint: str = "best") -> "StoredModel":
@@ -96,7 +109,8 @@ class StoredModel:
         if checkpoint not in WEIGHT_FILES:
             raise InputError(f"unknown checkpoint {checkpoint!r}; choose best or last")
         try:
-            return cls(folder, read_card(folder), (folder / WEIGHT_FILES[checkpoint]).read_bytes())
+            weights = (folder / WEIGHT_FILES[checkpoint]).read_bytes()
+            return cls(folder, read_card(folder), weights, checkpoint)
         except OSError as error:
             raise InputError(f"cannot open the model in {folder}: {one_line(error)}") from None
 
@@ -107,7 +121,22 @@ class StoredModel:
             model.load_state_dict(load(self.weights))
         except (SafetensorError, RuntimeError, ValueError, KeyError) as error:
             raise InputError(f"the model in {self.folder} is damaged: {one_line(error)}") from None
+        stored = (self.card.probe or {}).get(self.checkpoint)
+        if stored and not np.allclose(
+            probe_logits(model, self.card.image_shape), stored, 0.01, 0.01
+        ):
+            raise InputError(
+                f"the space {self.card.blueprint.architecture.space} now builds another network "
+                f"than the one that was trained in {self.folder}; undo that edit, or retrain"
+            )
+        vars(model)[ORIGIN] = str(self.folder.resolve())
         return model.eval()
+
+
+@torch.no_grad()
+def probe_logits(model: nn.Module, image_shape: tuple[int, ...]) -> list[float]:
+    with seeded(0, torch.device("cpu")):
+        return list(model.eval()(torch.rand(2, *image_shape))[:, :10].flatten().tolist())
 
 
 def read_checkpoint(path: Path) -> tuple[bytes, dict[str, Any]]:

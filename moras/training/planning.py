@@ -9,11 +9,12 @@ from fpbetter.methods import named_method
 from moras.data import Dataset, Split
 from moras.data.decoding import Sizing
 from moras.errors import InputError, as_input_error
+from moras.output import terminal
 from moras.settings.declarations import (
     Shared,
     TrainingSettings,
 )
-from moras.settings.parsing import DATASETS
+from moras.settings.parsing import DATASETS, sides
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import (
     SECTIONS,
@@ -25,11 +26,19 @@ from moras.settings.sources import (
 )
 from moras.storage.folder import RUNS, Origin, RunFolder
 from moras.training.adapting import scaled_to_data
-from moras.training.checks import check_contrast, check_kernel_settings, check_names, check_network
+from moras.training.checks import (
+    check_contrast,
+    check_kernel_settings,
+    check_memory,
+    check_names,
+    check_network,
+    code_fingerprint,
+)
 from moras.training.spec import TrainSpec, method_for
 from moras.workers.hardware import Hardware, open_hardware
 from search_spaces import Architecture
 
+SHARED_DEFAULTS = Shared().model_dump()
 S = TypeVar("S", bound=TrainingSettings)
 
 
@@ -43,15 +52,27 @@ class Context:
     stored: dict[Path, list[tuple[Path, Values]]] = field(default_factory=dict)  # read once
 
     @classmethod
-    def open(
-        cls, given: Values, hardware: Hardware | None = None, sizing: Sizing | None = None
-    ) -> "Context":
-        """`sizing` is a model's, to which a user's own images are brought."""
+    def open(cls, given: Values, hardware: Hardware | None = None, **options: Any) -> "Context":
+        """`options` are for reading the images as some model needs them."""
         shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
         if shared.image_size or shared.dataset in DATASETS:
-            sizing = Sizing(shared.image_size, shared.image_size) if shared.image_size else None
-        dataset = Dataset(shared.dataset, shared.data_dir, sizing, shared.stream)
+            options["sizing"] = Sizing(*sides(shared.image_size)) if shared.image_size else None
+        options |= {"stream": shared.stream, "classes": shared.classes}
+        options |= {
+            "near_copies": given.get("near_copies", True),
+            "bit_depth": given.get("bit_depth"),
+        }
+        dataset = Dataset(shared.dataset, shared.data_dir, **options)
         return cls(dataset, hardware or open_hardware(shared))
+
+    def as_in(self, settings: Values) -> "Context":
+        """With a user's images read and split as a folder with these settings had them."""
+        dataset, stored = self.dataset, SHARED_DEFAULTS | settings
+        if dataset.own:
+            dataset = dataset.reading(near_copies=stored["near_copies"])
+            if dataset.bit_depth != stored["bit_depth"]:
+                dataset = dataset.reading(bit_depth=stored["bit_depth"])
+        return replace(self, dataset=dataset)
 
     def within(self, parent: Path) -> "Context":
         return replace(self, parent=parent)
@@ -81,7 +102,8 @@ class Setup(Generic[S]):
 
     def origin(self, **extra_settings: Any) -> Origin:
         settings = self.settings.model_dump(mode="json") | extra_settings
-        return Origin(self.presets, self.base, settings, self.fingerprint())
+        code = code_fingerprint(self.folder.kind, settings)
+        return Origin(self.presets, self.base, settings, self.fingerprint(), code)
 
     def claimed(self, **extra_settings: Any) -> AbstractContextManager[None]:
         return self.folder.claimed(self.origin(**extra_settings), self.context.hardware.describe())
@@ -96,6 +118,7 @@ class Setup(Generic[S]):
     def new_spec(self, architecture: Architecture) -> TrainSpec:
         classes = len(self.context.dataset.classes)
         spec = TrainSpec.of(architecture, self.settings, self.split.train, classes)
+        check_memory(spec, self.context.hardware)
         check_network(spec)
         return spec
 
@@ -103,14 +126,19 @@ class Setup(Generic[S]):
         settings, dataset, copies = self.settings, self.context.dataset, self.split.kept_out
         line = (
             f"Preset {', '.join(self.presets)} on {self.context.hardware.device}; {dataset.name}, "
-            f"{len(dataset.classes)} classes, {settings.train_images:,} training and "
-            f"{settings.val_images:,} validation images; "
+            f"{terminal.classes(dataset.classes)}, {settings.train_images:,} training and "
+            f"{settings.val_images:,} validation images of "
+            f"{terminal.size(self.split.train.image_shape)}; "
             f"{settings.epochs} epoch(s) of {settings.method}"
         )
+        if dataset.own and not settings.flip:
+            line += ", without mirroring"
         if settings.kernels == "compiled":
             line += ", after some minutes of compiling"
         if copies:
             line += f". {copies:,} copies of validation or test images are kept out"
+        if left_out := sum(dataset.left_out.values()):
+            line += f". {left_out:,} images of other classes are left out"
         return line
 
 
@@ -140,7 +168,7 @@ def resolve(
         return Setup(context, folder, presets, base, early)
     if not stored:
         base = base | scaled_to_data(base, request.given, context.dataset, section)
-    settings = checked(kind, base | request.given)
+    settings, context = checked(kind, base | request.given), context.as_in(base | request.given)
     split = context.dataset.split(settings.train_images, settings.val_images)
     if named_method(settings.method).holds_out and len(split.train) < 3:
         raise InputError(f"{settings.method} holds a batch out, so it needs more training images")

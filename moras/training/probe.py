@@ -15,7 +15,7 @@ from fpbetter import Recipe, Trainer, perturb
 from fpbetter.attacks import ATTACKS
 from fpbetter.images import batch_count
 from fpbetter.runtime import evaluating
-from fpbetter.scoring import CPU_BATCH, is_slow, passes
+from fpbetter.scoring import CPU_BATCH, is_slow, passes, scoring_batch_size
 from moras.training.spec import TrainSpec
 from moras.workers.pool import Worker
 from search_spaces.folding import folded
@@ -41,7 +41,9 @@ class Timing:
 
     def attack(self, name: str, images: int, robust: float) -> float:
         # Short attacks spend most of their steps on images that fall later.
-        standing = {"clean": 1, "autoattack": robust}.get(name, min(1.0, 1.15 * robust))
+        standing = {"clean": 1, "autoattack": robust, "margin": robust}.get(
+            name, min(1.0, 1.15 * robust)
+        )
         sizes = (math.ceil(images * standing / CPU_BATCH), images * standing)
         forward, gradient = passes(name)
         queries = forward * (QUERY_SHARE if is_slow(name) else 1)
@@ -72,13 +74,14 @@ class Probe:
             warm_up = Trainer(model, batches[:size], replace(recipe, sampled_share=0)).run_epoch()
             step = Trainer(model, batches, recipe).run_epoch().seconds / self.steps
             setup += max(0.0, min(warm_up.seconds - step, step))
-        batch = images[torch.arange(64) % len(images)].to(worker.device)
+        many = max(2, min(64, scoring_batch_size("cpu", images[:1].to("cpu").pixels.shape)))
+        batch = images[torch.arange(many) % len(images)].to(worker.device)
         x, labels = batch.floats(), batch.labels
         model = folded(model) if isinstance(self.spec, TrainSpec) else model
         with evaluating(model, seed=0):
-            forward = _pass_time(lambda n: model(x[:n]))
+            forward = _pass_time(lambda n: model(x[:n]), many)
             gradient = _pass_time(
-                lambda n: perturb(model, x[:n], labels[:n], ATTACKS["fgsm"], 0.01)
+                lambda n: perturb(model, x[:n], labels[:n], ATTACKS["fgsm"], 0.01), many
             )
         gpu_bytes = torch.cuda.max_memory_reserved() if x.is_cuda else 0
         return Timing(
@@ -86,7 +89,7 @@ class Probe:
         )
 
 
-def _pass_time(run: Callable[[int], torch.Tensor]) -> PassTime:
+def _pass_time(run: Callable[[int], torch.Tensor], many: int) -> PassTime:
     def seconds(images: int) -> float:
         run(images)
         start = time.perf_counter()
@@ -94,6 +97,7 @@ def _pass_time(run: Callable[[int], torch.Tensor]) -> PassTime:
             run(images).sum().item()  # waits for a GPU
         return (time.perf_counter() - start) / 2
 
-    few, many = seconds(8), seconds(64)
-    per_image = max(0.0, many - few) / (64 - 8)
-    return max(0.0, few - 8 * per_image), per_image
+    few = max(1, many // 8)
+    of_few, of_many = seconds(few), seconds(many)
+    per_image = max(0.0, of_many - of_few) / (many - few)
+    return max(0.0, of_few - few * per_image), per_image

@@ -8,7 +8,7 @@ from torch import nn
 
 from fpbetter import Recipe
 from fpbetter.runtime import derive_seed, seeded
-from fpbetter.scoring import CPU_BATCH
+from fpbetter.scoring import scoring_batch_size
 from moras.data import Labelled
 from moras.settings.declarations import (
     TrainingSettings,
@@ -33,8 +33,8 @@ class TrainSpec:
     ) -> "TrainSpec":
         values = settings.model_dump()
         mean, std = images.channel_statistics()
-        sizes = _fields_of(Blueprint, values)
-        blueprint = Blueprint(architecture, classes, mean=mean, std=std, **sizes)
+        sizes = _fields_of(Blueprint, values) | {"classes": classes, "mean": mean, "std": std}
+        blueprint = Blueprint(architecture, **sizes)
         recipe = Recipe(**_fields_of(Recipe, values))
         return cls(blueprint, recipe, images.image_shape, settings.seed).for_architecture(
             architecture
@@ -49,7 +49,11 @@ class TrainSpec:
 
     @property
     def bytes_needed(self) -> float:
-        return rough_bytes(self.blueprint, self.image_shape, max(self.recipe.batch_size, CPU_BATCH))
+        return rough_bytes(
+            self.blueprint,
+            self.image_shape,
+            max(self.recipe.batch_size, scoring_batch_size("cpu", self.image_shape)),
+        )
 
     def new_model(self, device: str) -> nn.Module:
         with seeded(self.recipe.seed, torch.device("cpu")):

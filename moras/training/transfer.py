@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save
 from fpbetter import train, transfer_images
 from moras.errors import RunError
 from moras.settings.declarations import Shared
-from moras.storage.files import write_bytes
+from moras.storage.files import read_arrays, write_bytes
 from moras.training.spec import TrainSpec
 from moras.workers.hardware import Allocation, Hardware
 from moras.workers.pool import Arrays, Failure, Task, Worker
@@ -19,7 +19,7 @@ from search_spaces import find_architecture
 
 
 def transferred(path: Path, task: Task, arrays: Arrays, hardware: Hardware, threads: int) -> Arrays:
-    if not path.exists():
+    if not read_arrays(path):
         pool = hardware.pool(Allocation(1, threads), arrays)
         with watching(pool, "Preparing the transfer attack", total=1):
             pool.submit("source", task)

@@ -26,6 +26,7 @@ from moras.training.planning import Context, Setup, resolve
 from moras.training.spec import TrainSpec
 from moras.training.task import Train, Trained
 from moras.tuning.study import (
+    STUDY_FILE,
     Params,
     Study,
     Trial,
@@ -39,7 +40,7 @@ from moras.workers.pool import Failure
 from moras.workers.progress import watching
 from search_spaces import Architecture
 
-BEST_FILE = "best.toml"
+BEST_FILE, RANKING_ATTACKS = "best.toml", ("margin", "autoattack")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class Tuning(Setup[TuneSettings]):
     def run(self) -> TuningResult:
         """Call it while the folder is `claimed`."""
         study, budget, path = self.study(), self.settings.budget, self.folder.path
+        if study.forget(lambda trial: trial.state == "failed"):  # memory may be back
+            (path / STUDY_FILE).unlink(missing_ok=True)
         terminal.note(self.describe())
         done = f"{len(study.results)} of {budget} trials are done"
         terminal.note(f"Tuning in {path} with {self.allocation}: {done}")
@@ -159,8 +162,9 @@ class Tuning(Setup[TuneSettings]):
     def repeats_of(self, params: Params) -> list[Retraining]:
         settings, val, arch = self.settings, len(self.split.val), self.spec.blueprint.architecture
         given = self._training_settings() | params
-        given |= {"split": "val", "attacks": ("autoattack",), "checkpoint": "best", "checks": False}
+        given |= {"split": "val", "attacks": RANKING_ATTACKS, "checkpoint": "best", "checks": False}
         given |= {
+            "audit_images": None,
             "test_images": val,
             "autoattack_images": min(settings.autoattack_images or val, val),
         }
@@ -175,14 +179,17 @@ class Tuning(Setup[TuneSettings]):
         for place, trial in enumerate(trials):
             own = outcomes[place * each : (place + 1) * each]
             scores: list[Values] = [{} if o.problem else o.result.accuracy for o in own]
+            worst = [0.0 if outcome.problem else outcome.result.worst_case for outcome in own]
             robust = [score.get("autoattack", 0.0) for score in scores]
             clean = fmean(score.get("clean", 0.0) for score in scores)
             seconds = fmean(outcome.training_seconds for outcome in own)
-            leaders.append(Leader(trial.index, trial.params, robust, clean, round(seconds, 3)))
+            leaders.append(
+                Leader(trial.index, trial.params, robust, clean, round(seconds, 3), worst)
+            )
         for outcome in outcomes:
             if outcome.problem:
                 terminal.note(f"{outcome.retraining.folder.path} counts as 0%: {outcome.problem}")
-        return verdict_on(leaders, outcomes[0].retraining.settings.autoattack_images or 1)
+        return verdict_on(leaders, len(self.split.val))
 
 
 def _scores(history: Sequence[Epoch]) -> list[float]:

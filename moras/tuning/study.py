@@ -5,6 +5,7 @@ no value.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
@@ -97,16 +98,18 @@ class Study(TrialJournal):
         """Brings the database for Optuna's own tools up to date."""
         path = self.folder / STUDY_FILE
         try:
-            if not path.exists():  # a kill while the tables are made must not leave half of them
-                partial = path.with_name(f".{path.name}.partial")
-                partial.unlink(missing_ok=True)
-                self._add_missing(partial)
-                partial.replace(path)
-            self._add_missing(path)
-        except Exception as error:  # SQLAlchemy's and Optuna's, for a full disk or a damaged file
+            with suppress(Exception):  # a damaged file is made again
+                if path.exists():
+                    return self._add_missing(path)
+            # A kill while the tables are made must not leave half of them.
+            partial = path.with_name(f".{path.name}.partial")
+            partial.unlink(missing_ok=True)
+            self._add_missing(partial)
+            partial.replace(path)
+        except Exception as error:  # SQLAlchemy's and Optuna's, for a full disk
             raise RunError(
-                f"cannot write {path} ({one_line(error)}); removing it loses nothing, "
-                "and the same command continues"
+                f"cannot write {path} ({one_line(error)}); once that is put right, "
+                "the same command continues"
             ) from None
 
     def _add_missing(self, path: Path) -> None:

@@ -18,10 +18,15 @@ class Leader:
     autoattack: list[float]  # on validation images, for each seed; 0 if no model came of it
     clean: float
     training_seconds: float
+    worst_case: list[float] | None = None  # likewise; format 1 had AutoAttack alone
+
+    @property
+    def scores(self) -> list[float]:
+        return self.worst_case or self.autoattack
 
     @property
     def mean(self) -> float:
-        return fmean(self.autoattack)
+        return fmean(self.scores)
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ def verdict_on(leaders: list[Leader], images: int) -> Verdict:
     """Noise is from the seeds or from the choice of images, whichever is larger."""
     ranked = sorted(leaders, key=lambda leader: (-leader.mean, leader.trial))
     best, default = ranked[0], min(leaders, key=lambda leader: leader.trial)
-    gains = [a - b for a, b in zip(best.autoattack, default.autoattack, strict=True)]
+    gains = [a - b for a, b in zip(best.scores, default.scores, strict=True)]
     of_seeds = float(student.ppf(0.975, len(gains) - 1)) * stdev(gains) / math.sqrt(len(gains))
     of_images = 1.96 * math.sqrt(default.mean * (1 - default.mean) / images)
     gain, noise = fmean(gains), max(of_seeds, of_images)
@@ -65,7 +70,7 @@ def leader_rows(verdict: Verdict) -> list[dict[str, str]]:
         {"trial": str(leader.trial), **_values(leader.params)}
         | {
             "clean": terminal.percent(leader.clean),
-            "autoattack": terminal.spread(leader.autoattack),
+            "worst case": terminal.spread(leader.scores),
         }
         | {"training": terminal.duration(leader.training_seconds)}
         for leader in verdict.leaders
@@ -74,7 +79,7 @@ def leader_rows(verdict: Verdict) -> list[dict[str, str]]:
 
 def leaders_heading(verdict: Verdict) -> str:
     seeds = len(verdict.leaders[0].autoattack)
-    return f"The leaders under {seeds} new seeds; AutoAttack on {verdict.images} validation images"
+    return f"The leaders under {seeds} new seeds, on {verdict.images} validation images"
 
 
 def conclusion(verdict: Verdict | None, best: dict[str, float]) -> str:

@@ -99,6 +99,9 @@ class Cluster(Hardware):
     def _gpu_bytes(self) -> float:
         return ASSUMED_GPU_BYTES
 
+    def memory_of_a_worker(self) -> float:
+        return math.inf if self.gpus else max(node.get("memory", 0) for node in self.nodes)
+
     def _max_threads(self) -> int:
         return int(min(node["CPU"] for node in self.nodes if node.get("CPU")))
 

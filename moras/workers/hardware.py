@@ -6,13 +6,13 @@ import platform
 import re
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import joblib
 import psutil
 import torch
 
 from fpbetter.precision import cpu_has_bf16
+from moras.data.capacity import cgroup_limits, total_memory
 from moras.errors import InputError
 from moras.settings.declarations import Shared
 from moras.workers.pool import Arrays, Pool
@@ -21,15 +21,6 @@ from moras.workers.processes import ProcessPool
 # Small networks leave a GPU waiting for kernel launches, which other processes can fill.
 MAX_WORKERS_PER_GPU = 4
 GPU_WORKER_HOST_BYTES = 2e9
-CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-def _cgroup_limits() -> list[int]:
-    """The memory limits that a container or a job scheduler has put on this process."""
-    own = OWN_CGROUP.read_text().rpartition("::")[2].strip() if OWN_CGROUP.exists() else "/"
-    files = (CGROUPS / f".{group}/memory.max" for group in (own, *Path(own).parents))
-    values = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
-    return [int(value) for value in values if value.isdecimal()]
 
 
 @dataclass(frozen=True)
@@ -64,10 +55,16 @@ class Hardware:
         return joblib.cpu_count(), gpus
 
     def _host_bytes(self) -> float:
-        return float(min([psutil.virtual_memory().available, *_cgroup_limits()]))
+        return float(min([psutil.virtual_memory().available, *cgroup_limits()]))
 
     def _gpu_bytes(self) -> float:
         return min(torch.cuda.mem_get_info(gpu)[0] for gpu in self.gpus)
+
+    def memory_of_a_worker(self) -> float:
+        """The most that one could ever have."""
+        if not self.gpus:
+            return total_memory()
+        return float(max(torch.cuda.get_device_properties(gpu).total_memory for gpu in self.gpus))
 
     def _max_threads(self) -> int:
         return self.cores

@@ -63,7 +63,7 @@ def test_images_match_foolbox(trained, digits, name, reference):
     assert torch.isclose(ours, theirs, atol=1e-5).float().mean() > 0.99
 
 
-@pytest.mark.parametrize("name", ["fgsm", "bim", "pgd-10", "pgd-50", "cw"])
+@pytest.mark.parametrize("name", ["fgsm", "bim", "pgd-10", "pgd-50", "cw", "margin"])
 def test_attacks_that_can_reach_a_corner_are_exact_on_a_two_class_linear_model(name):
     model, images = linear_problem(2)
     exact = exactly_robust(model, images, 0.02)
@@ -72,7 +72,7 @@ def test_attacks_that_can_reach_a_corner_are_exact_on_a_two_class_linear_model(n
 
 
 @pytest.mark.parametrize("classes", [2, 10])
-@pytest.mark.parametrize("name", [*GRADIENT_ATTACKS, "transfer"])
+@pytest.mark.parametrize("name", [*GRADIENT_ATTACKS, "margin", "transfer"])
 def test_no_attack_breaks_a_provably_robust_image(name, classes):
     model, images = linear_problem(classes)
     moved = transfer_images(model, images, 0.01)
@@ -98,8 +98,18 @@ def test_autoattack_is_exact_on_a_linear_model_with_any_number_of_classes(classe
     assert (autoattack_version(classes) == "standard") == (classes > 3)
 
 
+def test_the_margin_attack_is_exact_on_a_linear_model_where_pgd_is_not():
+    model, images = linear_problem(5, count=400)
+    results, exact = (
+        outcomes(model, images, ["margin", "pgd-20"], 0.02),
+        exactly_robust(model, images, 0.02),
+    )
+    assert torch.equal(results["margin"], exact)
+    assert results["pgd-20"].sum() > exact.sum() > 0
+
+
 def test_epsilon_zero_gives_the_clean_accuracy(trained, digits):
-    results = outcomes(trained, digits[:64], [*GRADIENT_ATTACKS, "autoattack"], 0.0)
+    results = outcomes(trained, digits[:64], [*GRADIENT_ATTACKS, "margin", "autoattack"], 0.0)
     assert all(torch.equal(right, results["clean"]) for right in results.values())
 
 

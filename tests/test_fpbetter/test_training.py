@@ -263,3 +263,15 @@ def test_a_methods_memory_and_any_optimisers_state_survive_a_checkpoint(digits, 
     assert resumed.run_epoch().loss == unbroken.run_epoch().loss
     assert (len(resumed.history), resumed.memory["history"], resumed.sampler.p_min) == (2, 4, 0.5)
     assert torch.equal(resumed.model[1].weight, unbroken.model[1].weight)
+
+
+def test_a_model_that_finds_a_rare_class_does_not_predict_one_class():
+    labels = (torch.arange(300) < 3).long()
+    images, model = (
+        Images(labels.view(-1, 1, 1, 1).float(), labels),
+        nn.Sequential(nn.Flatten(), nn.Linear(1, 2)),
+    )
+    model[1].load_state_dict({"weight": torch.tensor([[0.0], [2]]), "bias": torch.tensor([1.0, 0])})
+    assert validate(model, images, ["fgsm"], 0.1).unfit is None
+    model[1].bias.data[0] = 9
+    assert validate(model, images, ["fgsm"], 0.1).unfit == "predicts one class"

@@ -180,14 +180,17 @@ def test_evaluate_keeps_earlier_results_and_redoes_nothing(moras, finished_model
     assert (folder / "evaluations/chunks.jsonl").read_text() == chunks
 
 
-def test_the_worst_case_is_per_image_on_the_images_that_all_attacks_saw(moras, finished_model):
+def test_the_worst_case_is_of_all_images_that_nothing_broke(moras, finished_model):
     words = ["--attacks", "fgsm,autoattack", "--epsilon", 0.22, "--autoattack-images", 6]
-    moras("evaluate", finished_model, *words, "--out", "e")
+    printed = moras("evaluate", finished_model, *words, "--no-checks", "--out", "e").out
     result = read("e/evaluation.json")
     rows = list(csv.DictReader(Path("e", result["outcomes"]).read_text().splitlines()))
     assert [row["autoattack"] != "" for row in rows] == [True] * 6 + [False] * 354
-    both = [row["fgsm"] == row["autoattack"] == "1" for row in rows[:6]]
-    assert (result["worst_case"], result["worst_case_images"]) == (sum(both) / 6, 6)
+    unbroken = ["0" not in (row["fgsm"], row["autoattack"]) for row in rows]
+    assert (result["worst_case"], result["worst_case_images"]) == (sum(unbroken) / 360, 360)
+    for text in (printed, Path("e/report.html").read_text()):
+        for part in (f"{sum(unbroken) / 360:.1%}", "L∞", "8 x 8 grey", "10 classes (0, 1,"):
+            assert part in text
 
 
 def test_run_retrains_and_evaluates_every_finalist(moras):

@@ -1,19 +1,22 @@
 import csv
+import shutil
 import sys
 from pathlib import Path
 
 import foolbox
 import pytest
 import torch
-from helpers import TINY_RETRAIN, read
+from helpers import ROOT, TINY_RETRAIN, read
 from scipy.stats import binomtest
 
 from fpbetter import outcomes
 from moras import load
 from moras.data import Dataset
-from moras.evaluation.accuracies import accuracy_figures
+from moras.evaluation.chunks import asked_chunks
 from moras.evaluation.queries import Queried
 from moras.evaluation.result import EvaluationResult, interval
+from moras.settings.declarations import EvaluateSettings
+from moras.settings.sources import Sources, preset_values
 
 PLUGINS = """
 import torch
@@ -32,6 +35,9 @@ def honest():
 
 def rounding():
     return Wrapped(lambda x: (x * 255).round() / 255)
+
+def misleading():
+    return Wrapped(lambda x: 2 * x.detach() - x)
 
 def detaching():
     return Wrapped(torch.Tensor.detach)
@@ -73,10 +79,11 @@ def test_intervals_are_wilsons(right, count):
     assert interval(right, count) == pytest.approx(tuple(expected), abs=1e-6)
 
 
-def test_the_headline_is_not_flattered_by_an_easy_subset():
-    asked = {"clean": [True] * 4, "pgd": [True, True, False, False], "autoattack": [True] * 2}
-    result = accuracy_figures(asked, {}, {}, torch.tensor([0, 1, 0, 1]).numpy(), "ab")
-    assert (result.worst_case, result.headline.share, result.headline.images) == (1, 0.5, 4)
+def test_the_headline_of_the_first_format_is_not_flattered_by_an_easy_subset():
+    stored = read(ROOT / "tests/stored/format-1/model/evaluation.json")
+    stored |= {"worst_case": 1.0, "worst_case_images": 2, "unbroken": 0.5}
+    result = EvaluationResult.of(Path(), stored)
+    assert (result.worst_case, result.headline.share, result.headline.images) == (0.5, 0.5, 40)
 
 
 def test_a_sound_model_passes_its_checks(finished_model):
@@ -139,11 +146,11 @@ def test_a_users_attack_is_held_to_the_ball_and_rerun_once_edited(moras, plugins
         "--no-checks",
         *FOREIGN,
     ]
-    moras(*words)
+    assert "mine:cheatingFGSM moved pixels further than" in moras(*words).out
     accuracy = read("e/evaluation.json")["accuracy"]
     assert accuracy["mine:cheatingFGSM"] == accuracy["fgsm"] < accuracy["clean"]
     plugins(reach=0)
-    moras(*words)
+    assert "clipped" not in moras(*words).out
     assert read("e/evaluation.json")["accuracy"]["mine:cheatingFGSM"] == accuracy["clean"]
 
 
@@ -197,4 +204,48 @@ def test_what_a_check_broke_counts_in_the_headline(moras, finished_model):
     moras("evaluate", finished_model, *words)
     result = read("e/evaluation.json")
     headline = EvaluationResult.read(Path("e")).headline
-    assert headline.share <= result["checks"]["accuracy"]["pgd-20"] < result["worst_case"]
+    assert headline.share == result["worst_case"] <= result["checks"]["accuracy"]["pgd-20"]
+    assert result["worst_case"] < result["accuracy"]["square-1"]
+
+
+def test_a_weaker_evaluation_never_raises_the_headline(moras, finished_model):
+    folder = Path(shutil.copytree(finished_model, "m"))
+    strong = read(folder / "evaluation.json")["worst_case"]
+    for out in ("e", folder):
+        printed = moras(
+            "evaluate", folder, "--attacks", "square-1", "--no-checks", "--out", out
+        ).out
+        result = read(Path(out, "evaluation.json"))
+        assert result["worst_case"] <= strong < result["accuracy"]["square-1"]
+        assert "an earlier evaluation" in printed
+    moras("evaluate", folder, "--attacks", "square-1", "--no-checks", "--epsilon", 0.01)
+    assert read(folder / "evaluation.json")["worst_case"] > strong
+
+
+@pytest.mark.parametrize(("name", "audited"), [("honest", 2), ("misleading", 16)])
+def test_autoattack_goes_on_for_as_long_as_it_finds_more(moras, plugins, name, audited):
+    words = ["--attacks", "margin,autoattack", "--audit-images", 2, "--epsilon", 0.5, "--no-checks"]
+    moras("evaluate", f"mine:{name}", *FOREIGN, *words, "--test-images", 16)
+    result = read("e/evaluation.json")
+    assert (result["attack_images"]["autoattack"], result["worst_case_images"]) == (audited, 16)
+    assert result["worst_case"] == 0
+
+
+def test_images_that_no_attack_saw_are_not_in_the_headline(moras, finished_model):
+    words = ["--attacks", "autoattack", "--autoattack-images", 4, "--epsilon", 0.5, "--no-checks"]
+    moras("evaluate", finished_model, *words, "--out", "e")
+    result = read("e/evaluation.json")
+    assert (result["worst_case"], result["worst_case_images"], result["images"]) == (0, 4, 360)
+
+
+@pytest.mark.parametrize("preset", ["demo", "cpu", "gpu"])
+def test_the_default_evaluation_has_margin_on_all_images_and_an_audit(preset):
+    def images(**flags):
+        values = preset_values([preset], EvaluateSettings, "retrain")
+        values |= Sources.read([], flags).request(EvaluateSettings, "retrain").given
+        return {c.attack: c.stop for c in asked_chunks(EvaluateSettings(**values), 10_000, "cpu")}
+
+    assert 64 <= images()["autoattack"] < images()["margin"] == images()["clean"]
+    assert images(test_images=10_000)["autoattack"] == images()["autoattack"]
+    assert images(test_images=10_000, attacks="autoattack")["autoattack"] == 10_000
+    assert images(autoattack_images=7)["autoattack"] == 7

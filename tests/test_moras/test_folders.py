@@ -41,7 +41,7 @@ def test_a_seed_added_under_a_changed_preset_trains_like_the_others(moras, chang
     moras(*COMPARE, "--train-images", 256, "--seeds", 0)
     change_presets()
     moras(*COMPARE, "--train-images", 256, "--seeds", "0,1")
-    recipes = [read(path)["training"] for path in Path("runs").rglob("model.json")]
+    recipes = list(map(read, Path("runs").glob("*/models/*/settings.json")))
     assert [(recipe["p_min"], recipe["momentum"]) for recipe in recipes] == [(0.5, 0.9)] * 2
 
 

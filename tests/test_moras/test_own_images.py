@@ -19,8 +19,8 @@ GREY = RGB[..., 0]
 THREE_GREYS = np.dstack([GREY] * 3)
 
 
-def opened(path="own", *rest):
-    return Dataset(str(Path(path).resolve()), None, *rest)
+def opened(path="own", **options):
+    return Dataset(str(Path(path).resolve()), None, **options)
 
 
 def everything(dataset):
@@ -135,7 +135,7 @@ def test_the_working_size(sizes, given, shape):
         height, width = sizes[number % len(sizes)]
         Path(f"own/{number // 6}").mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (width, height), (number, 0, 0)).save(f"own/{number // 6}/{number}.jpg")
-    assert opened("own", given).part("train").image_shape == (3, *shape)
+    assert opened("own", sizing=given).part("train").image_shape == (3, *shape)
 
 
 def test_given_splits_are_kept_and_labels_follow_names():

@@ -108,8 +108,8 @@ def test_a_memory_limit_on_a_job_counts(tmp_path, monkeypatch):
     (tmp_path / "job/memory.max").write_text("1000\n")
     (tmp_path / "job/step/memory.max").write_text("max\n")
     (tmp_path / "own").write_text("0::/job/step\n")
-    monkeypatch.setattr("moras.workers.hardware.CGROUPS", tmp_path)
-    monkeypatch.setattr("moras.workers.hardware.OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr("moras.data.capacity.CGROUPS", tmp_path)
+    monkeypatch.setattr("moras.data.capacity.OWN_CGROUP", tmp_path / "own")
     monkeypatch.setattr(Hardware, "_count_processors", lambda *_, **__: (16, 0))
     assert Hardware(Shared()).allocate(99, 250).workers == 3
 

@@ -1,0 +1,126 @@
+"""A hash of a user's code and of all that it refers to, so that no result outlives an edit.
+
+Comments, layout and unrelated code in the same file do not count. Libraries count by name.
+"""
+
+import ast
+import hashlib
+import inspect
+import sys
+import sysconfig
+import textwrap
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpbetter.plugins import find_plugin, is_plugin
+
+OWN_PACKAGES = ("moras", "search_spaces", "fpbetter")
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+PLAIN = (str, bytes, int, float, complex, type(None), range, slice, Path, torch.dtype)
+
+
+def plugin_fingerprint(*names: str) -> str | None:
+    """Of those among `names` that are plug-ins."""
+    plugins = [find_plugin(name) for name in names if is_plugin(name)]
+    packages = [name.partition(":")[0].partition(".")[0] for name in names if is_plugin(name)]
+    return fingerprint(plugins, *packages) if plugins else None
+
+
+def fingerprint(root: object, *packages: str) -> str:
+    """`packages` count as the user's, even if they are installed."""
+
+    def is_users(module: str) -> bool:
+        package = module.partition(".")[0]
+        if package in OWN_PACKAGES or package in ("__main__", *packages):
+            return package not in OWN_PACKAGES
+        file = getattr(sys.modules.get(package), "__file__", None) or STANDARD_LIBRARY
+        return not file.startswith(STANDARD_LIBRARY) and "-packages" not in file
+
+    digest, waiting = hashlib.sha256(), deque([root])
+    seen: dict[int, object] = {}  # it keeps each alive, so that no id is used again
+    while waiting:
+        value = waiting.popleft()
+        if isinstance(value, PLAIN):
+            digest.update(repr(value).encode(errors="backslashreplace") + b"\0")
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            waiting.extend(_parts(value, is_users))
+    return digest.hexdigest()[:10]
+
+
+def _parts(value: Any, is_users: Any) -> Iterator[object]:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        yield from (str(value.dtype), str(value.shape))
+        with suppress(TypeError, RuntimeError):  # sparse or quantised values, or objects
+            numbers = torch.as_tensor(value).detach().cpu().double().contiguous()
+            yield hashlib.sha256(numbers.numpy().tobytes()).hexdigest()
+    elif isinstance(value, dict):
+        yield from (part for pair in value.items() for part in pair)
+    elif isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, set | frozenset):
+        yield from sorted(repr(item) for item in value if isinstance(item, PLAIN))
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, property):
+        yield value.fget
+    elif hasattr(type(value), "__func__"):  # a bound, static or class method
+        yield from (value.__func__, getattr(value, "__self__", None))
+    elif isinstance(value, ModuleType):
+        yield value.__name__
+        if is_users(value.__name__):
+            yield {name: member for name, member in vars(value).items() if name[:2] != "__"}
+    elif isinstance(value, FunctionType) and is_users(value.__module__ or "builtins"):
+        yield from _function_parts(value)
+    elif isinstance(value, type) and is_users(value.__module__):
+        # Pickling leaves notes of its own on a class, under such names.
+        members = {n: m for n, m in vars(value).items() if n[:2] != "__" or callable(m)}
+        yield from (value.__name__, value.__bases__, members)
+    elif hasattr(value, "__qualname__"):
+        yield from (str(value.__qualname__), getattr(value, "__wrapped__", None))
+    else:
+        yield type(value)
+        if isinstance(value, torch.nn.Module | SimpleNamespace) or is_users(type(value).__module__):
+            yield getattr(value, "__dict__", None)
+
+
+def _function_parts(function: FunctionType) -> Iterator[object]:
+    codes = list(_nested(function.__code__))
+    try:  # source, unlike bytecode, stays the same from one Python to the next
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        yield ast.unparse(tree)
+        yield from _locally_imported(tree)
+    except (OSError, SyntaxError):
+        yield [(code.co_code, code.co_names, code.co_consts) for code in codes]
+    names = dict.fromkeys(name for code in codes for name in code.co_names)
+    yield [function.__globals__.get(name) for name in names if name in function.__globals__]
+    yield from (function.__defaults__, function.__kwdefaults__)
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            yield cell.cell_contents
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _nested(constant) if isinstance(constant, CodeType) else ()
+
+
+def _locally_imported(tree: ast.AST) -> Iterator[str]:
+    """The text of each file under the current folder that a function imports when it runs."""
+    for node in ast.walk(tree):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else names:
+            with suppress(ImportError, ValueError, OSError, SyntaxError):
+                file = Path(getattr(find_spec(name), "origin", None) or "")
+                if file.is_relative_to(Path.cwd()) and "-packages" not in str(file):
+                    yield ast.unparse(ast.parse(file.read_bytes()))
