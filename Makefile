@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python cli.py retrain --arch MORNet-digits-1
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 bench: install
 	$(BIN)/python benchmarks/bench.py

@@ -86,6 +86,10 @@ class Recipe:
     """The radius of fp-better+'s random start, in epsilons."""
     logit_penalty: Annotated[float, Field(ge=0)] | None = None
     """The weight of fp-better+'s penalty on how far its step moves the logits."""
+    steps: Annotated[int, Field(ge=1)] | None = None
+    """Train for this many steps instead of whole epochs."""
+    validations: Annotated[int, Field(ge=0)] = 0
+    """Validate only this many epochs, evenly spaced up to the last. 0 validates every epoch."""
 
     @cached_property
     def resolved(self) -> "Recipe":

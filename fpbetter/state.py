@@ -77,4 +77,4 @@ def _from_format_1(tensors: Tensors, values: dict[str, Any]) -> tuple[Tensors, d
     """It held whole epochs, only SGD's momentum, and a method's numbers among the trainer's."""
     own = {name: values.pop(name) for name in ("history", "p_min")}
     renamed = {re.sub("^momentum/", "optimizer/momentum_buffer/", n): t for n, t in tensors.items()}
-    return renamed, own | {"memory": values, "optimizer": {}, "open_epoch": [0, 0.0, [0.0, 0.0]]}
+    return renamed, own | {"memory": values, "optimizer": {}, "open_epoch": [0, 0.0, [0.0] * 3]}

@@ -57,6 +57,7 @@ class Epoch:
     seconds: float
     validation: dict[str, float]
     unfit: str | None
+    eligible: bool = True  # False if its validation was left out, so that it cannot be the best
 
 
 @dataclass
@@ -65,7 +66,7 @@ class _OpenEpoch:
 
     steps: int = 0
     seconds: float = 0.0
-    totals: Tensor = field(default_factory=lambda: torch.zeros(2))  # of the loss and the hits
+    totals: Tensor = field(default_factory=lambda: torch.zeros(3))  # loss, hits and images
     random_state: Tensors = field(default_factory=dict)
 
 
@@ -85,7 +86,7 @@ class Trainer:
         recipe = recipe.resolved
         self.model, self.recipe, self.device = model, recipe, device_of(model)
         self.method = named_method(recipe.method)
-        watched = max(1, min(recipe.batch_size, len(images) // 8)) if self.method.holds_out else 0
+        watched = _held_out_images(recipe, len(images))
         self.held_out, self.images = images[:watched], held_on(images[watched:], self.device)
         self.validation = None if validation is None else held_on(validation, self.device)
         self.sampler = Sampler(model, recipe)
@@ -104,7 +105,8 @@ class Trainer:
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
         self.best_weights: Tensors = {}
-        self.steps_per_epoch = batch_count(len(self.images), recipe.batch_size)
+        self.steps_per_epoch, self.epochs = epoch_sizes(recipe, len(images))
+        self.total_steps = recipe.steps or self.steps_per_epoch * self.epochs
         self._open = _OpenEpoch()
 
     @property
@@ -115,22 +117,27 @@ class Trainer:
     @property
     def finished(self) -> bool:
         diverged = bool(self.history) and not math.isfinite(self.history[-1].loss)
-        return diverged or len(self.history) >= self.recipe.epochs
+        return diverged or len(self.history) >= self.epochs
 
     @property
     def steps_done(self) -> int:
-        return len(self.history) * self.steps_per_epoch + self._open.steps
+        return min(self.total_steps, len(self.history) * self.steps_per_epoch + self._open.steps)
 
     def run_epoch(self, on_step: OnStep | None = None) -> Epoch:
         """Ends the epoch under way. `on_step` gets the share of the whole training that is done."""
         self.run_steps(self.steps_per_epoch, on_step)
         number, seconds = len(self.history) + 1, self._open.seconds
-        loss, accuracy = (self._open.totals / len(self.images)).tolist()
+        loss, accuracy = (self._open.totals[:2] / self._open.totals[2]).tolist()
         self._open = _OpenEpoch()
-        scores = self._validate() if math.isfinite(loss) else Scores({}, DIVERGED)
-        early = number / self.recipe.epochs <= self.method.final_from
+        is_due = is_validated(number, self.epochs, self.recipe.validations)
+        scores = Scores({}, None if math.isfinite(loss) else DIVERGED)
+        if is_due and not scores.unfit:
+            scores = self._validate()
+        early = number / self.epochs <= self.method.final_from
         unfit = scores.unfit or ("not yet in its final form" if early else None)
-        epoch = Epoch(number, loss, accuracy, self.sampler.p_min, seconds, scores.accuracy, unfit)
+        epoch = Epoch(
+            number, loss, accuracy, self.sampler.p_min, seconds, scores.accuracy, unfit, is_due
+        )
         if self.history and self.recipe.samples_subnetworks:
             last = self.history[-1]
             self.sampler.adapt(loss_fell=loss < last.loss, accuracy_rose=accuracy > last.accuracy)
@@ -154,19 +161,19 @@ class Trainer:
             batches = epoch_batches(self.images, recipe.batch_size, balance=recipe.balance)
             if epoch.random_state:
                 set_random_state(epoch.random_state, self.device)
-            for rows in batches[epoch.steps :][:count]:
+            for rows in batches[epoch.steps :][: min(count, self.total_steps - self.steps_done)]:
                 totals += self._step(self.images[rows].to(self.device))
                 epoch.steps += 1
                 if on_step:
-                    on_step(self.steps_done / (self.steps_per_epoch * recipe.epochs))
+                    on_step(self.steps_done / self.total_steps)
             epoch.random_state = random_state(self.device)
         epoch.totals = totals.cpu()
         epoch.seconds += time.perf_counter() - start
 
     def _step(self, batch: Images) -> Tensor:
-        """Returns the batch's summed loss, and how many of its images were right."""
+        """Returns the batch's summed loss, how many of its images were right, and its size."""
         recipe, index, labels = self.recipe, self.steps_done, batch.labels
-        progress = (index + 0.5) / (self.steps_per_epoch * recipe.epochs)
+        progress = (index + 0.5) / self.total_steps
         self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
         x = augment(batch.floats(), crop=recipe.crop, flip=recipe.flip)
         parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
@@ -174,7 +181,8 @@ class Trainer:
         logits = self.method.train(step).detach()
         if self.ema:
             self.ema.update(index + 1)
-        return torch.stack([step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()])
+        loss, hits = step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()
+        return torch.stack([loss, hits, torch.full_like(hits, len(x))])
 
     def _validate(self) -> Scores:
         if self.validation is None:
@@ -221,10 +229,25 @@ class Trainer:
         )
 
 
+def _held_out_images(recipe: Recipe, images: int) -> int:
+    holds_out = named_method(recipe.method).holds_out
+    return max(1, min(recipe.batch_size, images // 8)) if holds_out else 0
+
+
+def epoch_sizes(recipe: Recipe, images: int) -> tuple[int, int]:
+    """The steps in an epoch, and the number of epochs. With `steps`, the last may be shorter."""
+    steps = batch_count(images - _held_out_images(recipe, images), recipe.batch_size)
+    return steps, math.ceil(recipe.steps / steps) if recipe.steps else recipe.epochs
+
+
+def is_validated(number: int, epochs: int, validations: int) -> bool:
+    return not validations or number * validations // epochs > (number - 1) * validations // epochs
+
+
 def best_epoch(history: list[Epoch]) -> Epoch | None:
     """The fit epoch with the best validation PGD-10, then clean, accuracy; the later of equals."""
     return max(
-        (epoch for epoch in reversed(history) if not epoch.unfit),
+        (epoch for epoch in reversed(history) if epoch.eligible and not epoch.unfit),
         key=lambda epoch: [epoch.validation.get(name, 0) for name in ("pgd-10", "clean")],
         default=None,
     )

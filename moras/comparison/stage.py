@@ -92,13 +92,20 @@ class Comparison:
 
     def _planned(self, row: Row, arch: Architecture, name: str, given: Values) -> Planned:
         context = self._context(given).within(self.folder.path / "models")
+        context = replace(context, side_by_side=len(self.grid.rows) * len(self.grid.seeds))
         request = Request(self.origin.presets, given).overriding(arch=str(arch), space=arch.space)
         # A seed that is added later trains like the others, even if the presets have changed.
         if earlier := find_stored("model", request, context, ignoring="seed"):
             stored = checked(RetrainSettings, read_json(earlier / "settings.json"))
             request = request.over(binding("model", stored.model_dump(exclude=set(DATA_SETTINGS))))
-        requests = (request.overriding(seed=seed) for seed in self.grid.seeds)
-        return Planned(row, [Retraining.plan(arch, name, r, context, None) for r in requests])
+        retrainings: list[Retraining] = []
+        for seed in self.grid.seeds:
+            retrainings += [
+                Retraining.plan(arch, name, request.overriding(seed=seed), context, None)
+            ]
+            if (settings := retrainings[0].settings).time_budget:  # it is timed once for all seeds
+                request = request.over(settings.model_dump(include=FITTED))
+        return Planned(row, retrainings)
 
     def planned(self, row: Row, archive: Archive | None = None) -> list[Planned]:
         """Before a row's search has an `archive`, the DARTS cell stands in for its finalists."""

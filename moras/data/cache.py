@@ -40,10 +40,13 @@ class FileList:
         return remembered(key, self.signature, read) if self.is_large else read()
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moras"
+
+
 def remembered(key: object, signature: str, read: Callable[[], Cached]) -> Cached:
     """A new `signature` replaces what was kept under the `key`."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moras"
-    path = home / short_hash(key) / signature
+    path = cache_home() / short_hash(key) / signature
     with suppress(OSError, SafetensorError):
         return load_file(path)
     found = read()

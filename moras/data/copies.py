@@ -23,6 +23,8 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 # Copies are far closer to each other than to the rest of their class. Images that merely look
 # alike, as on a conveyor, are about as close to a tenth of that class, and to ten images or more.
 MAX_RELATIVE_RMS, NEIGHBOUR_SHARE, MIN_NEIGHBOURS, SAMPLED_A_CLASS = 0.3, 0.1, 10, 200
+# One photo may have so many copies, but then they differ by next to nothing.
+ALL_BUT_EQUAL, SHARE_IF_ALL_BUT_EQUAL = 1.5, 0.3
 PAIRS_AT_A_TIME = 4096
 
 
@@ -59,7 +61,9 @@ def _groups(parts: Sequence[Labelled]) -> NDArray[np.uint64]:
             first, second = (_thumbnails(parts, rows) for rows in batch.T)
             rms = np.sqrt(np.square(first - second).mean(1))
             close = (rms <= MAX_RMS) & (np.abs(first - second).max(1) <= MAX_DIFFERENCE)
-            usual = np.quantile(cdist(first[close], others), share, axis=1) / first.shape[1] ** 0.5
+            shares = [share, max(share, SHARE_IF_ALL_BUT_EQUAL)]
+            usual, wider = np.quantile(cdist(first[close], others), shares, axis=1)
+            usual = np.where(rms[close] <= ALL_BUT_EQUAL, wider, usual) / first.shape[1] ** 0.5
             copies.append(batch[close][rms[close] <= MAX_RELATIVE_RMS * usual])
     links = np.concatenate(copies)
     graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(labels),) * 2)

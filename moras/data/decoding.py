@@ -76,11 +76,37 @@ def upright_size(path: str) -> tuple[int, int]:
 def survey(path: str) -> tuple[int, int, int]:
     """Height and width and, of a 16-bit file, the bits that it uses."""
     with opened(path) as image:
-        bits = int(np.asarray(image).max()).bit_length() if image.mode[0] == "I" else 0
+        deep = _deep_values(image, path)
+        bits = 0 if deep is None else int(_without_hot_pixels(deep).max()).bit_length()
         tagged = image.format != "TIFF"  # Pillow turns a TIFF by itself
         turned = tagged and image.width != image.height
         turned = turned and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
         return (*image.size, bits) if turned else (image.height, image.width, bits)
+
+
+def _deep_values(image: Image.Image, path: str) -> NDArray[Any] | None:
+    """Of a 16-bit file that is not yet loaded."""
+    if image.mode[0] == "I":
+        return np.asarray(image)
+    if image.mode != "RGB" or ";16" not in str(getattr(image, "tile", "")):
+        return None
+    # Pillow keeps only the high byte of a colour. Told the other byte order, it keeps the low one.
+    with Image.open(path) as again:
+        tiles: Any = again.tile
+        again.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in tiles]
+        return np.asarray(_upright(image)).astype(np.int32) * 256 + np.asarray(_upright(again))
+
+
+def _other_byte_order(args: Any) -> Any:
+    if isinstance(args, str):
+        return args[:-1] + ("L" if args.endswith("B") else "B")
+    return (_other_byte_order(args[0]), *args[1:])
+
+
+def _without_hot_pixels(values: NDArray[Any], white: int = 0) -> NDArray[Any]:
+    """A sensor's few stuck pixels say nothing of its depth."""
+    hot = values == 65535
+    return np.where(hot, white, values) if hot.sum() <= max(1, values.size // 1000) else values
 
 
 def depth_for(bits: int) -> int:
@@ -98,20 +124,26 @@ def _upright(image: Image.Image) -> Image.Image:
 def in_8_bits(image: Image.Image, bit_depth: int = 16) -> Image.Image:
     """Pillow's own conversion would clip deep pixels, and show what transparent ones hide."""
     if image.mode[0] in "IF":
-        values, white = np.asarray(image), 1 if image.mode == "F" else 2**bit_depth - 1
-        if not 0 <= values.min() <= values.max() <= white:
-            advice = "; see --bit-depth" if 1 < white < 65535 else ""
-            raise ValueError(f"its pixels lie outside 0..{white}{advice}")
-        return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        return _scaled(np.asarray(image), 1 if image.mode == "F" else 2**bit_depth - 1)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
 
 
+def _scaled(values: NDArray[Any], white: int) -> Image.Image:
+    values = _without_hot_pixels(values, white)
+    if not 0 <= values.min() <= values.max() <= white:
+        advice = "; see --bit-depth" if 1 < white < 65535 else ""
+        raise ValueError(f"its pixels lie outside 0..{white}{advice}")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+
+
 def decode(path: str, sizing: Sizing | None = None) -> Pixels:
     """C x H x W."""
     with opened(path) as stored:
-        image = in_8_bits(_upright(stored), sizing.bit_depth if sizing else 16)
+        bits = sizing.bit_depth if sizing else 16
+        deep = _deep_values(stored, path) if bits < 16 and stored.mode == "RGB" else None
+        image = in_8_bits(_upright(stored), bits) if deep is None else _scaled(deep, 2**bits - 1)
         image = image.convert("L" if sizing and sizing.channels == 1 else "RGB")
     pixels: Pixels = np.asarray(sizing.apply(image) if sizing else image)
     return np.atleast_3d(pixels).transpose(2, 0, 1)

@@ -40,7 +40,9 @@ class ClassFolders:
     def split_folders(self) -> dict[str, Path]:
         """A folder named train is a class, not a split, if it holds images and no folders."""
         found: dict[str, Path] = {}
-        for name, split in sorted(splits_among(subfolders(self.root)).items()):
+        names = subfolders(self.root)
+        hold_classes = all(subfolders(self.root / name) for name in names)
+        for name, split in sorted(splits_among(names, hold_classes=hold_classes).items()):
             folder = self.root / name
             if subfolders(folder) and found.setdefault(split, folder) != folder:
                 raise InputError(f"both {found[split]} and {folder} look like the {split} split")

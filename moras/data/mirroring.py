@@ -17,7 +17,7 @@ MIN_DEVIATIONS, MIN_SHARE = 3.0, 0.05
 def mirroring_matters(images: Labelled) -> bool:
     images = images[:SAMPLED]
     images = images[np.sort(np.unique(images.groups, return_index=True)[1])]
-    plain = images.thumbnails(SIDE).mean(1)
+    plain = images.thumbnails(SIDE)
     views = (plain, plain[..., ::-1])
     for classify in (_by_nearest_image, _by_edges):
         right, mirrored = (answers == images.labels for answers in classify(views, images.labels))
@@ -43,7 +43,7 @@ def _by_nearest_image(
 
 def _by_edges(views: tuple[Matrix, ...], labels: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     """Ridge regression on the directions of edges, which do not depend on where an object is."""
-    features = [_edge_directions(view) for view in views]
+    features = [_edge_directions(view.mean(1)) for view in views]
     mean, spread = features[0].mean(0), features[0].std(0) + 1e-6
     features = [(each - mean) / spread for each in features]
     targets = np.eye(labels.max() + 1, dtype=np.float32)[labels]

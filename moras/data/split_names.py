@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 SPELLINGS = {"train": "train(ing)?", "val": "val(id(ation)?)?", "test": "test(ing)?"}
 OTHER_SPELLINGS = {
-    "train": "train(ing)?",
-    "test": "test(ing)?|eval(uation)?|h[oe]ld.?out",
+    "train": "train(ing)?|trn",
+    "test": "test(ing)?|tst|eval(uation)?|h[oe]ld.?out",
     "val": "val(id(ation)?)?|dev",
 }
 
@@ -21,10 +21,11 @@ def split_named(name: str) -> str | None:
     return None
 
 
-def splits_among(names: Sequence[str]) -> dict[str, str]:
+def splits_among(names: Sequence[str], *, hold_classes: bool = False) -> dict[str, str]:
     """The split of each of some siblings that stands for one.
 
-    Any other spelling counts if two names differ only in their split, like TrainV2 and TestV2.
+    A name that only contains a split's, like train_v2, counts if another differs from it in just
+    that word. If all of the siblings `hold_classes`, it is enough that each has such a word.
     """
     alike: dict[str, dict[str, str]] = {}
     for name in names:
@@ -33,7 +34,7 @@ def splits_among(names: Sequence[str]) -> dict[str, str]:
             if count:
                 alike.setdefault(re.sub(r"[\W\d_]", "", rest), {})[name] = split
                 break
-    found = {
-        n: s for group in alike.values() if len({*group.values()}) > 1 for n, s in group.items()
-    }
+    everyone = {name: split for group in alike.values() for name, split in group.items()}
+    groups = [everyone] if hold_classes and len(everyone) == len(names) else alike.values()
+    found = {n: s for group in groups if len({*group.values()}) > 1 for n, s in group.items()}
     return found | {name: own for name in names if (own := split_named(name))}

@@ -26,10 +26,16 @@ class Quirks:
 class Adapter(nn.Module):
     def __init__(self, model: nn.Module, quirks: Quirks) -> None:
         super().__init__()
-        self.model, self.quirks = model, quirks
+        self.quirks = quirks
+        if hasattr(model, "training"):
+            self.model = model
+        else:  # a frozen TorchScript module, which has no mode to set
+            vars(self)["model"] = model
 
     def train(self, mode: bool = True) -> Self:
-        with suppress(NotImplementedError):  # an exported module keeps the mode that it had then
+        with suppress(
+            NotImplementedError, AttributeError, RuntimeError
+        ):  # an exported module keeps the mode that it had then
             self.model.train(mode)
         return self
 
@@ -54,9 +60,19 @@ class Adapter(nn.Module):
         out: Any = self.model(
             x.to(self.quirks.dtype, copy=True, memory_format=torch.contiguous_format)
         )
-        out = out["logits"] if isinstance(out, Mapping) else getattr(out, "logits", out)
-        out = out[0] if isinstance(out, tuple | list) else out
-        return torch.as_tensor(out, device=x.device).float().reshape(len(x), -1)
+        scores = torch.atleast_1d(torch.as_tensor(_logits_in(out), device=x.device)).float()
+        if len(x) > 1 and len(scores) != len(x):
+            raise RuntimeError(f"it gives {len(scores)} answers for {len(x)} images")
+        return scores.reshape(len(x), -1)
+
+
+def _logits_in(out: Any) -> Any:
+    if isinstance(out, Mapping):
+        out = out.get("logits", list(out.values()))
+    if not isinstance(out := getattr(out, "logits", out), tuple | list):
+        return out
+    tensors = [item for item in out if torch.is_tensor(item)]
+    return next((item for item in tensors if item.ndim == 2), tensors[0])
 
 
 def find_quirks(model: nn.Module, x: Tensor) -> Quirks:

@@ -16,8 +16,8 @@ from fpbetter.scoring import predictions, scoring_batch_size
 from moras.data import Dataset, Labelled
 from moras.data.decoding import with_channels
 from moras.errors import InputError, one_line
-from moras.evaluation.adapter import Adapter, find_quirks
-from moras.evaluation.networks import ForeignNetwork
+from moras.evaluation.adapter import MIN_IMAGES_TO_SHOW_A_RANGE, Adapter, find_quirks
+from moras.evaluation.networks import ForeignNetwork, StoredNetwork
 from moras.evaluation.scored import Scored, for_foreign_model, for_stored_model, in_class_order
 from moras.evaluation.targets import TargetModel, carried_settings, check_classes, context_for
 from moras.output import terminal
@@ -51,21 +51,21 @@ def open_foreign(source: Any, given: Values, split: str) -> tuple[TargetModel, C
     # One that moras.load gave, bare or inside another module, has a record of what it has seen.
     folders = (Path(vars(part)[ORIGIN]) for part in module.modules() if ORIGIN in vars(part))
     stored = next((StoredModel.open(f) for f in folders if (f / "model.json").exists()), None)
-    if stored and ORIGIN in vars(module):
-        context = context_for(stored, carried_settings(stored) | given)
-        classes = stored.card.classes
+    if stored:
+        context, classes = (
+            context_for(stored, carried_settings(stored) | given),
+            stored.card.classes,
+        )
     else:
         context = Context.open(given, keeps_size=True)
         classes = context.dataset.classes
 
     def scored_in(dataset: Dataset) -> Scored:
-        if (
-            not stored
-            or stored.card.image_shape
-            != dataset.part(next(filter(dataset.has, ("test", "val")), "train")).image_shape
-        ):
-            return for_foreign_model(dataset, split)
-        return for_stored_model(stored, dataset, split)
+        return (
+            for_stored_model(stored, dataset, split)
+            if stored
+            else for_foreign_model(dataset, split)
+        )
 
     with _running(name):
         scored = scored_in(context.dataset)
@@ -96,6 +96,9 @@ def open_foreign(source: Any, given: Values, split: str) -> tuple[TargetModel, C
             )
         if not given.get("classes"):
             _check_class_order(adapted, images[:IMAGES_FOR_THE_ORDER], classes, name)
+        is_bare = stored and ORIGIN in vars(module)
+        if stored and is_bare and torch.allclose(adapted(x), stored.module()(x), atol=1e-4):
+            fingerprint = StoredNetwork(stored.card.blueprint, stored.weights).fingerprint()
         batch = scoring_batch_size(context.hardware.device, images.image_shape)
         need = module_bytes(adapted, images.image_shape, batch)
         network = network.for_workers(x)
@@ -104,7 +107,10 @@ def open_foreign(source: Any, given: Values, split: str) -> tuple[TargetModel, C
 
 
 def _first_images(images: Labelled) -> torch.Tensor:
-    count = min(PROBED_IMAGES, scoring_batch_size("cpu", images.image_shape))
+    count = max(
+        MIN_IMAGES_TO_SHOW_A_RANGE,
+        min(PROBED_IMAGES, scoring_batch_size("cpu", images.image_shape)),
+    )
     return torch.tensor(np.asarray(images[:count].pixels)) / 255
 
 

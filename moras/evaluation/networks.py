@@ -79,8 +79,9 @@ class ForeignNetwork:
         """Of its code and its weights. Its answers for `x` stand in for what those do not show."""
         with evaluating(adapted := Adapter(module, self.quirks), seed=0):
             answers = adapted(x).double().softmax(1).round(decimals=2).flatten()[:100].tolist()
+            content = fingerprint([module, module.state_dict()])  # in eval mode, whatever it was in
         code = plugin_fingerprint(self.source) if isinstance(self.source, str) else None
-        return short_hash([code, fingerprint([module, module.state_dict()]), answers])
+        return short_hash([code, content, answers])
 
 
 def _scripted(content: bytes) -> Any:

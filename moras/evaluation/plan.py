@@ -20,7 +20,7 @@ from moras.evaluation.networks import StoredNetwork
 from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.result import EvaluationResult
 from moras.evaluation.scored import own_images
-from moras.evaluation.store import Evaluations, broken_before
+from moras.evaluation.store import Evaluations, broken_before, evaluated_in
 from moras.evaluation.targets import TargetModel
 from moras.evaluation.tasks import ILLUSTRATED_IMAGES, AttackChunk, AttackStoredSource, Illustrate
 from moras.settings.declarations import EvaluateSettings, RetrainSettings
@@ -188,6 +188,7 @@ class Evaluation:
         asked, checked = store.outcomes(attacks), store.outcomes(self.checks)
         now = self._standing(store, attacks, added)[: attacked_images(asked)]
         homes = {self.out, target.stored.folder if target.stored else self.out}
+        homes |= evaluated_in(target.fingerprint, self.out)
         broken = broken_before(homes, target.fingerprint, settings.threat)
         names = zip(images.hex_hashes(), map(str, images.labels), strict=True)
         worst = now & np.array([name not in broken for name in names])[: len(now)]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from moras.data import Dataset, Labelled
 from moras.data.copies import with_copies_grouped
+from moras.data.split_names import SPELLINGS
 from moras.errors import InputError
 from moras.training.model import StoredModel
 from moras.training.splits import read_split
@@ -60,26 +61,47 @@ def for_foreign_model(dataset: Dataset, split: str) -> Scored:
 
 def for_stored_model(model: StoredModel, dataset: Dataset, split: str) -> Scored:
     """Whatever has been added to the data since, the model is never scored on what it has seen."""
+    sizing = model.card.sizing
+    own = dataset.reading(sizing=sizing, channels=sizing.channels) if dataset.own else dataset
     if split != "test":
-        return Scored(own_images(model, dataset, split), "the model's validation images")
+        scored = Scored(own_images(model, own, split), "the model's validation images")
+    else:
+        scored = _unseen(model, own)
+    if own is dataset:
+        return scored
+    # The model knows its images at its own size, so at another they are found by their files.
+    parts = (dataset.part(name) for name in SPELLINGS if dataset.has(name))
+    found = (part[np.isin(part.origins, scored.images.origins)] for part in parts)
+    return replace(scored, images=max(found, key=len))
+
+
+def _unseen(model: StoredModel, dataset: Dataset) -> Scored:
     recorded = read_split(model.folder)
-    seen = {*recorded.get("train", ()), *recorded.get("val", ())}
+    seen, held_out = (
+        {*recorded.get("train", ()), *recorded.get("val", ())},
+        recorded.get("test", ()),
+    )
     if dataset.makes_test and not recorded:
         raise InputError(f"without {model.folder / 'split.json'}, give data with a test split")
     scored = _split_of(dataset, "train" if dataset.makes_test else "test")
     is_its_data = not seen.isdisjoint(scored.images.hex_hashes())  # and no folder of new images
-    if (
-        dataset.makes_test
-        and is_its_data
-        and len(own := scored.images.named(recorded.get("test", ())))
-    ):
-        missing = {"that are no longer there": len(recorded["test"]) - len(own)}
-        source = f"the images of {dataset.name} that were held out of its training"
-        scored = Scored(own, source, missing if any(missing.values()) else {})
+    if dataset.makes_test and is_its_data and len(own := scored.images.named(held_out)):
+        reason = (
+            "of other classes, or no longer there"
+            if scored.left_out
+            else "that are no longer there"
+        )
+        missing = {reason: len(held_out) - len(own)} if len(own) < len(held_out) else {}
+        scored = Scored(own, f"the part of {dataset.name} that was held out of training", missing)
     scored = scored.keeping(np.array([n not in seen for n in scored.images.hex_hashes()]), SEEN)
-    if dataset.own and not set(recorded.get("test", ())) >= set(scored.images.hex_hashes()):
-        scored = scored.keeping(~_are_near_copies(scored.images, model, dataset, seen), COPIES)
-    return scored
+    is_its_split = set(held_out) >= set(scored.images.hex_hashes())
+    if not dataset.own or (is_its_split and model.card.settings.get("near_copies")):
+        return scored
+    copies = _are_near_copies(scored.images, model, dataset, seen)
+    if is_its_split and copies.any():  # a stored split stays as it is
+        caveat = f"{copies.sum():,} of them are near copies of training images, so retrain it"
+        return replace(scored, source=f"{scored.source} ({caveat})")
+    return scored.keeping(~copies, COPIES)
 
 
 def _are_near_copies(

@@ -1,6 +1,7 @@
 """Evaluations on disk: finished chunks, every result so far, and the latest as evaluation.json."""
 
 import csv
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any
 
 from fpbetter import Threat
 from moras.data import Labelled
-from moras.errors import InputError
+from moras.data.cache import cache_home
+from moras.errors import InputError, RunError
 from moras.evaluation.chunks import Chunk
 from moras.evaluation.result import EvaluationResult
 from moras.output.formats import as_csv
@@ -23,6 +25,14 @@ def check_destination(out: Path, model: Path | None) -> None:
         raise InputError(f"{out} belongs to another model or run; choose another --out")
     if (out / "evaluation.json").exists():
         read_versioned(out / "evaluation.json")
+
+
+def evaluated_in(weights: str, out: Path) -> set[Path]:
+    """Every folder in which this user has evaluated these weights, from now on with `out`."""
+    index = cache_home() / "evaluated" / weights
+    with suppress(RunError):  # without a cache, only the folders at hand are known
+        write_bytes(index / short_hash(out.resolve()), os.fsencode(out.resolve()))
+    return {Path(os.fsdecode(path.read_bytes())) for path in index.glob("[!.]*")}
 
 
 def broken_before(folders: Iterable[Path], weights: str, threat: Threat) -> set[tuple[str, str]]:

@@ -15,8 +15,8 @@ from moras.storage.files import write_bytes
 from moras.storage.journal import Journal
 from moras.training.driver import Assignment, drive
 from moras.training.locating import locate
-from moras.training.planning import Context, resolve
-from moras.training.spec import TrainSpec, method_for
+from moras.training.planning import Context, falling_back, resolve
+from moras.training.spec import TrainSpec, method_for, recipe_of
 from moras.training.task import Train
 from moras.workers.hardware import Allocation
 from moras.workers.pool import Failure
@@ -53,13 +53,16 @@ class Calibration(Trainings):
 
     @cached_property
     def specs(self) -> dict[str, TrainSpec]:
-        names, specs = self.settings.references, {}
+        names, method, specs = self.settings.references, self.settings.method, {}
         for name in CALIBRATION_NETWORKS if names in ((), ("all",)) else names:
             with as_input_error():
                 network = find_architecture(name, self.settings.space)
             spec = self.spec.for_architecture(network)
-            recipe = replace(spec.recipe, method=method_for(network, spec.recipe.method))
-            specs[str(network)] = replace(spec, recipe=recipe)
+            if method_for(network, method) != method:
+                changes = falling_back(self.presets, SearchSettings, method)
+                recipe = recipe_of(self.settings.model_copy(update=changes))
+                spec = replace(spec, recipe=replace(recipe, seed=spec.recipe.seed))
+            specs[str(network)] = spec
         return specs
 
     @property

@@ -16,9 +16,10 @@ from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import CONFIGS, Request, Values
 from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
-from search_spaces import find_architecture
+from search_spaces import find_architecture, find_space
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 
+BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
 PAPER_NAMES = {
     "MORNet-cifar10": "MORNet-V1",
     "MORNet-cifar100": "MORNet-V2",
@@ -110,8 +111,14 @@ def find_finalist(name: str, search: Path | None, given: Values | None = None) -
 def choose_architecture(request: Request, search: Path | None) -> tuple[Architecture, str, Request]:
     """What `arch` means, its name, and the request with whatever a finalist passes on."""
     text = request.given.get("arch")
+    if not text and search:
+        text = read_finalists(search)[0].recommended.name
     if not text:
-        raise InputError("give --arch: a finalist's name, a published cell, ResNet-18 or genes")
+        space = request.given.get("space", BEST_SPACE)
+        with as_input_error():
+            if not (genes := find_space(space).default):
+                raise InputError(f"the space {space} has no default network; give --arch")
+        return Architecture(genes, space=space), f"default-{space.rpartition(':')[2]}", request
     if not is_finalist_name(text):
         if search:
             raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")

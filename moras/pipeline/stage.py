@@ -24,13 +24,14 @@ from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Request, Sources, Values, checked
 from moras.storage.folder import binding
 from moras.training.costs import Estimate
-from moras.training.planning import Context
+from moras.training.planning import Context, falling_back
 from moras.training.sizes import excess_of, size_limits
 from moras.training.spec import method_for
 from search_spaces import Architecture, find_architecture
 
 # Of a retraining's settings, these are the search's or the command's own.
-NOT_STORED = {*names_in(Shared, Scope.RESUMABLE), "arch", "space", "dataset", "data_dir"}
+NOT_STORED = {"arch", "space", "dataset", "data_dir", "time_budget"}
+NOT_STORED |= names_in(Shared, Scope.RESUMABLE)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Run:
         second = sources.request(RetrainSettings, "retrain", both).given
         if request.given.get("table"):
             raise InputError("run needs images; with --table, use search and then retrain")
+        if second.get("time_budget"):
+            raise InputError("run takes no time budget; use search, and then retrain --time-budget")
         for name in names_in(Shared, Scope.DATA | Scope.RESUMABLE):
             if request.given.get(name) != second.get(name):
                 raise InputError(
@@ -117,7 +120,8 @@ def _retraining(search: Search, architecture: Architecture, name: str, given: Va
 def _baseline(search: Search, text: str, given: Values) -> Retraining:
     asked = Request((), {"arch": text, "space": search.settings.space})
     architecture, name, _ = choose_architecture(asked, None)
-    method = method_for(architecture, given["method"])
+    if method_for(architecture, given["method"]) != given["method"]:
+        given = given | falling_back(search.scorer.presets, RetrainSettings, given["method"])
     # A reference network has one size. Over a limit it is still shown, but never recommended.
     unlimited = {} if architecture.genes else {"max_parameters": None, "max_flops": None}
-    return _retraining(search, architecture, name, given | {"method": method} | unlimited)
+    return _retraining(search, architecture, name, given | unlimited)

@@ -49,9 +49,13 @@ def epochs_cost(
     left = [(retraining, epochs) for retraining, epochs in left if epochs]
     timings, durations = _timings([r for r, _ in left], allocation, training=True), []
     for (retraining, epochs), timing in zip(left, timings, strict=True):
-        recipe, split = replace(retraining.spec.recipe, epochs=1), retraining.split
-        estimator, scored = Estimator(retraining.context, allocation), recipe.validation_attacks
-        durations += [estimator.scored_seconds(timing, recipe, split, ("clean", *scored))] * epochs
+        recipe, split, total = retraining.spec.recipe, retraining.split, retraining.settings.epochs
+        scoring = Estimator(retraining.context, allocation).validation_seconds(
+            timing, recipe, split
+        )
+        whole = timing.training(recipe, len(split.train))
+        whole += scoring * min(recipe.validations or total, total)
+        durations += [whole / total] * epochs
     seconds = side_by_side(durations, min(allocation.workers, max(1, len(left))))
     return Estimate(stage, settings, len(left), allocation, seconds, timings)
 

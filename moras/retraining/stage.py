@@ -42,6 +42,8 @@ from moras.workers.progress import watching
 from search_spaces import Architecture
 from search_spaces.sizes import count_parameters
 
+TURNS = 16
+
 
 @dataclass(frozen=True)
 class Retraining(Setup[RetrainSettings]):
@@ -56,11 +58,19 @@ class Retraining(Setup[RetrainSettings]):
         request = request.overriding(arch=str(arch), space=arch.space)
         folder = locate("model", request, context, out)
         setup = resolve(RetrainSettings, request, folder, context, arch)
+        scored = setup.split.val if setup.settings.split == "val" else setup.context.dataset.test
+        check_evaluation(setup.settings, request.given, scored, context.dataset.classes)
+        if setup.settings.time_budget and not setup.settings.steps:
+            setup = within_budget(setup, arch, request.given)
         folder.check(setup.origin())
         spec = narrowed(setup.new_spec(arch), setup.settings)
-        retraining = cls(**vars(setup), spec=spec, name=name)
-        check_evaluation(setup.settings, request.given, retraining.scored, context.dataset.classes)
-        return retraining
+        if (
+            own := spec.blueprint
+        ).channels < setup.settings.channels or own.cells < setup.settings.cells:
+            terminal.note(
+                f"To meet the limits, {name} has {own.channels} channels and {own.cells} cells"
+            )
+        return cls(**vars(setup), spec=spec, name=name)
 
     @property
     def scored(self) -> Labelled:
@@ -73,13 +83,6 @@ class Retraining(Setup[RetrainSettings]):
     @property
     def checkpoint_path(self) -> Path:
         return self.folder.path / CHECKPOINT_FILE
-
-    def describe(self) -> str:
-        blueprint, settings = self.spec.blueprint, self.settings
-        if (blueprint.channels, blueprint.cells) == (settings.channels, settings.cells):
-            return super().describe()
-        sizes = f"{blueprint.channels} channels and {blueprint.cells} cells"
-        return f"{super().describe()}. To meet the limits, {self.name} has {sizes}"
 
     def epochs_left(self) -> int:
         history = read_history(self.folder.path)
@@ -183,16 +186,18 @@ def _trained(
                 yield None
             retraining = waiting.popleft()
             task = Train(retraining.spec)
-            # The last few take turns of one epoch, so that no worker is idle at the end.
+            # The last few take turns, so that no worker is idle at the end.
             if allocation.workers < len(left) < 2 * allocation.workers:
                 done = retraining.settings.epochs - left[retraining.folder.path]
-                task = replace(task, stop_when=partial(_is_longer_than, done))
+                turn = retraining.settings.epochs // TURNS
+                task = replace(task, stop_when=partial(_is_longer_than, done + turn))
             yield Assignment(retraining, task, retraining.checkpoint_path)
 
     def on_epoch(retraining: Retraining, epoch: Epoch) -> None:
         epochs = retraining.settings.epochs
+        done = epoch.number - (epochs - left[retraining.folder.path])
         left[retraining.folder.path] = 0 if epoch.unfit == DIVERGED else epochs - epoch.number
-        progress.finish(1, describe_epoch(retraining.name, epoch, epochs))
+        progress.finish(done, describe_epoch(retraining.name, epoch, epochs))
 
     total = sum(retraining.settings.epochs for retraining in group)
     pool = group[0].context.hardware.pool(allocation, group[0].split.arrays())

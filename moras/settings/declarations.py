@@ -106,6 +106,8 @@ if TYPE_CHECKING:
 else:
     RecipeSettings = _settings_from_recipe(
         epochs=Scope.SEARCH_ONLY,
+        steps=Scope.SEARCH_ONLY,
+        momentum=Scope.SEARCH_ONLY,
         batch_size=Scope.SEARCH_ONLY,
         learning_rate=Scope.SEARCH_ONLY,
         schedule=Scope.SEARCH_ONLY,
@@ -203,9 +205,15 @@ class RetrainOptions(EvaluationOptions, Training):
     """How many images of the training split choose the best epoch; with 0, it is the last."""
 
 
-class RetrainSettings(RetrainOptions, Shared):
+class TimedRetraining(RetrainOptions):
+    time_budget: Duration | None = None
+    """How long a training may take, such as 10m. It decides the width and the number of steps."""
+
+
+class RetrainSettings(TimedRetraining, Shared):
     arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
-    """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes."""
+    """A finalist, DARTS, PDARTS, AdvRush, RACL, a network such as ResNet-18, or genes.
+    Default: the best network that we know."""
 
 
 class RunSettings(EvaluationEffort, SearchSettings):
@@ -233,7 +241,7 @@ class TuneSettings(Training, Shared):
     """Trial i is chosen from trials 0..i-lag. Default: the number of workers."""
 
 
-class CompareSettings(RetrainOptions, Shared):
+class CompareSettings(TimedRetraining, Shared):
     arch: Names = ()
     """Comma-separated architectures. For genes, repeat the flag."""
     method: Annotated[tuple[str, ...], BeforeValidator(parsing.lower_case)] = ()  # type: ignore[assignment]

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
@@ -90,6 +90,24 @@ def preset_values(
     return {name: value for name, value in values.items() if not only or name in only}
 
 
+def section_of(kind: type[Settings]) -> Stage:
+    return cast(Stage, next(name for name, own in SECTIONS.items() if own is kind))
+
+
+def special_values(names: Sequence[str], kind: type[Settings], **chosen: str) -> Values:
+    """From the presets' tables for one method or space, such as [for_space.resnet]."""
+    values: Values = {}
+    for layer in preset_layers(names):
+        # As ever, a later preset's setting replaces an earlier one's.
+        values = {
+            n: v for n, v in values.items() if n not in _select(layer, kind, section_of(kind))
+        }
+        for setting, value in chosen.items():
+            table = layer.get(f"for_{setting}", {}).get(value, {})
+            values |= _select(table, kind, section_of(kind))
+    return values
+
+
 def default_preset(dataset: str, device: str) -> str:
     if dataset in ("tiny-imagenet", "imagenet"):
         return dataset
@@ -159,9 +177,9 @@ def _read_file(path: Path) -> Values:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read config file {path}: {error}") from None
     settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
-    values = known(
-        content, [*settings, *SECTIONS, "presets", "rows", "source", "baselines"], str(path)
-    )
+    others = ["presets", "rows", "source", "baselines"]
+    others += ["for_method", "for_space"] if path.is_relative_to(CONFIGS) else []
+    values = known(content, [*settings, *SECTIONS, *others], str(path))
     for section in SECTIONS.keys() & values.keys():
         if section != "tune" or isinstance(values[section], dict):
             fields = list(SECTIONS[section].model_fields)

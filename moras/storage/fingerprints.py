@@ -6,16 +6,18 @@ Comments, layout and unrelated code in the same file do not count. Libraries cou
 import ast
 import hashlib
 import inspect
+import re
 import sys
 import sysconfig
 import textwrap
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,9 @@ from fpbetter.plugins import find_plugin, is_plugin
 
 OWN_PACKAGES = ("moras", "search_spaces", "fpbetter")
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+CONFIG_FILES = (".json", ".toml", ".yaml", ".yml", ".ini")
+# Their objects hold settings. Those of other libraries, such as loggers, change from run to run.
+LIBRARIES_OF_VALUES = ("argparse", "types", "torch.nn", "torch.distributions", "torchvision")
 PLAIN = (str, bytes, int, float, complex, type(None), range, slice, Path, torch.dtype)
 
 
@@ -73,6 +78,8 @@ def _parts(value: Any, is_users: Any) -> Iterator[object]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, property):
         yield value.fget
+    elif isinstance(value, cached_property):
+        yield value.func
     elif hasattr(type(value), "__func__"):  # a bound, static or class method
         yield from (value.__func__, getattr(value, "__self__", None))
     elif isinstance(value, ModuleType):
@@ -89,8 +96,14 @@ def _parts(value: Any, is_users: Any) -> Iterator[object]:
         yield from (str(value.__qualname__), getattr(value, "__wrapped__", None))
     else:
         yield type(value)
-        if isinstance(value, torch.nn.Module | SimpleNamespace) or is_users(type(value).__module__):
+        home = type(value).__module__
+        if (
+            isinstance(value, torch.nn.Module)
+            or home.startswith(LIBRARIES_OF_VALUES)
+            or is_users(home)
+        ):
             yield getattr(value, "__dict__", None)
+            yield [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
 
 
 def _function_parts(function: FunctionType) -> Iterator[object]:
@@ -98,7 +111,7 @@ def _function_parts(function: FunctionType) -> Iterator[object]:
     try:  # source, unlike bytecode, stays the same from one Python to the next
         tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
         yield ast.unparse(tree)
-        yield from _locally_imported(tree)
+        yield from _read_when_run(tree)
     except (OSError, SyntaxError):
         yield [(code.co_code, code.co_names, code.co_consts) for code in codes]
     names = dict.fromkeys(name for code in codes for name in code.co_names)
@@ -115,12 +128,18 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
         yield from _nested(constant) if isinstance(constant, CodeType) else ()
 
 
-def _locally_imported(tree: ast.AST) -> Iterator[str]:
-    """The text of each file under the current folder that a function imports when it runs."""
+def _read_when_run(tree: ast.AST) -> Iterator[object]:
+    """The modules under the current folder that a function imports, and its config files."""
+    writes = re.search(r"dump|write|save", ast.unparse(tree))  # then such a file may be its log
     for node in ast.walk(tree):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for name in [node.module or ""] if isinstance(node, ast.ImportFrom) else names:
-            with suppress(ImportError, ValueError, OSError, SyntaxError):
+        if isinstance(node, ast.ImportFrom) and node.module:
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        for name in names:
+            with suppress(Exception):  # its worker will report that
                 file = Path(getattr(find_spec(name), "origin", None) or "")
                 if file.is_relative_to(Path.cwd()) and "-packages" not in str(file):
-                    yield ast.unparse(ast.parse(file.read_bytes()))
+                    yield import_module(name)
+        if isinstance(node, ast.Constant) and str(node.value).endswith(CONFIG_FILES) and not writes:
+            with suppress(OSError):
+                yield Path(str(node.value)).read_bytes()

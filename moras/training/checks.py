@@ -48,7 +48,7 @@ def check_contrast(images: Labelled, epsilon: float) -> None:
     if span <= 2 * 255 * epsilon and span < 32:
         raise InputError(
             f"the pixels span only {span} of 255 levels, which this epsilon would erase; "
-            "rescale the images, give their --bit-depth, or lower --epsilon"
+            "rescale the images, or lower --epsilon"
         )
 
 

@@ -64,6 +64,10 @@ class Estimator:
         scoring = sum(timing.attack(name, len(split.val), self.robust_share) for name in attacks)
         return timing.training(recipe, len(split.train)) + scoring
 
+    def validation_seconds(self, timing: Timing, recipe: Recipe, split: Split) -> float:
+        names = ("clean", *recipe.validation_attacks)
+        return sum(timing.attack(name, len(split.val), self.robust_share) for name in names)
+
     def source_seconds(self, task: object, arrays: Arrays) -> float:
         if not isinstance(task, MakeTransferImages):  # a stored source is only attacked, once
             return 0.0

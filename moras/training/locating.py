@@ -51,7 +51,8 @@ def find_stored(
         meant = record["base"] | given
         if record["presets"] != presets or any(record["settings"][n] != meant[n] for n in also):
             continue
-        if record.get("code") not in (None, code):
+        # Sizes that a time budget chose are in the base, as if a preset had given them.
+        if record.get("code") not in (None, code) or (meant.get("time_budget") and not ignoring):
             continue
         found = {n: v for n, v in differences(kind, record, meant).items() if n != ignoring}
         if not found:

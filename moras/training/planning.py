@@ -1,28 +1,33 @@
 """Turns a request into the settings of a search or a retraining, before any long work."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, cast
 
 from fpbetter.methods import named_method
+from fpbetter.training import epoch_sizes
 from moras.data import Dataset, Split
 from moras.data.decoding import Sizing
 from moras.errors import InputError, as_input_error
 from moras.output import terminal
 from moras.settings.declarations import (
+    Settings,
     Shared,
     TrainingSettings,
 )
 from moras.settings.parsing import DATASETS, sides
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import (
-    SECTIONS,
     Request,
     Values,
+    as_json,
     checked,
     default_preset,
     preset_values,
+    section_of,
+    special_values,
 )
 from moras.storage.folder import RUNS, Origin, RunFolder
 from moras.training.adapting import scaled_to_data
@@ -34,7 +39,7 @@ from moras.training.checks import (
     check_network,
     code_fingerprint,
 )
-from moras.training.spec import TrainSpec, method_for
+from moras.training.spec import TrainSpec, method_for, recipe_of
 from moras.workers.hardware import Hardware, open_hardware
 from search_spaces import Architecture
 
@@ -48,6 +53,7 @@ class Context:
 
     dataset: Dataset
     hardware: Hardware
+    side_by_side: int = 1  # the trainings that will share the hardware
     parent: Path = RUNS  # of the folders that are not named with --out
     stored: dict[Path, list[tuple[Path, Values]]] = field(default_factory=dict)  # read once
 
@@ -145,7 +151,7 @@ class Setup(Generic[S]):
 def resolve(
     kind: type[S], request: Request, folder: RunFolder, context: Context, arch: Architecture | None
 ) -> Setup[S]:
-    section = next(name for name, own in SECTIONS.items() if own is kind)
+    section = section_of(kind)
     record = folder.record()
     stored = record is not None and list(request.presets) in ([], record["presets"])
     if record and stored:
@@ -154,7 +160,7 @@ def resolve(
     else:
         presets = context.presets(request)
         base = checked(kind, preset_values(presets, kind, section)).model_dump(mode="json")
-        base |= _suited_to_the_method(base | request.given, arch)
+        base |= _suited(presets, kind, base | request.given, arch)
 
     early = checked(kind, base | request.given)
     trains = not request.given.get("table")
@@ -172,15 +178,30 @@ def resolve(
     split = context.dataset.split(settings.train_images, settings.val_images)
     if named_method(settings.method).holds_out and len(split.train) < 3:
         raise InputError(f"{settings.method} holds a batch out, so it needs more training images")
+    if settings.steps:
+        _, epochs = epoch_sizes(recipe_of(settings), len(split.train))
+        if request.given.get("epochs", epochs) != epochs:
+            raise InputError("give --steps or --epochs, not both")
+        base = base | {"epochs": epochs}
     if context.dataset.own:
         check_contrast(split.train, settings.epsilon)
     settings = checked(kind, base | request.given | {"train_images": len(split.train)})
     return Setup(context, folder, presets, base, settings)
 
 
-def _suited_to_the_method(values: Values, architecture: Architecture | None) -> Values:
-    """Changes to a preset, under whatever the user gave."""
+def _suited(
+    presets: Sequence[str], kind: type[S], values: Values, architecture: Architecture | None
+) -> Values:
+    """What the presets say for this method and space. Whatever the user gave comes on top."""
     with as_input_error():
         advised = dict(named_method(values["method"]).advised)
     method = method_for(architecture, values["method"])
-    return advised if method == values["method"] else advised | {"method": method}
+    own = special_values(presets, kind, method=method, space=values["space"]) | advised
+    return as_json(kind, own if method == values["method"] else own | {"method": method})
+
+
+def falling_back(presets: Sequence[str], kind: type[Settings], method: str) -> Values:
+    """The changes that take a training from `method` to FGSM-RS, with that method's defaults."""
+    plain = checked(kind, preset_values(presets, kind, section_of(kind)))
+    names = special_values(presets, kind, method=method).keys()
+    return plain.model_dump(include=set(names)) | {"method": "fgsm-rs"}

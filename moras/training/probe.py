@@ -37,7 +37,8 @@ class Timing:
 
     def training(self, recipe: Recipe, images: int) -> float:
         size, steps = min(recipe.batch_size, images), batch_count(images, recipe.batch_size)
-        return self.setup + recipe.epochs * self.step * (steps + images / size) / 2
+        epochs = recipe.steps / steps if recipe.steps else recipe.epochs
+        return self.setup + epochs * self.step * (steps + images / size) / 2
 
     def attack(self, name: str, images: int, robust: float) -> float:
         # Short attacks spend most of their steps on images that fall later.
@@ -67,7 +68,7 @@ class Probe:
         model, images = self.spec.new_model(worker.device), worker.images(self.images)
         setup, step = time.perf_counter() - start, 0.0
         if self.steps and isinstance(self.spec, TrainSpec):
-            recipe = replace(self.spec.recipe, epochs=1, learning_rate=1e-3)
+            recipe = replace(self.spec.recipe, epochs=1, steps=None, learning_rate=1e-3)
             size = min(recipe.batch_size, len(images))
             batches = images[torch.arange(size * self.steps) % len(images)]
             # The whole network first, which sets the peak memory and compiles every kernel.

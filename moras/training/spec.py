@@ -11,6 +11,7 @@ from fpbetter.runtime import derive_seed, seeded
 from fpbetter.scoring import scoring_batch_size
 from moras.data import Labelled
 from moras.settings.declarations import (
+    Training,
     TrainingSettings,
 )
 from search_spaces import Architecture, Blueprint, build
@@ -33,12 +34,11 @@ class TrainSpec:
     ) -> "TrainSpec":
         values = settings.model_dump()
         mean, std = images.channel_statistics()
-        sizes = _fields_of(Blueprint, values) | {"classes": classes, "mean": mean, "std": std}
+        sizes = _fields_of(Blueprint, values | {"classes": classes, "mean": mean, "std": std})
         blueprint = Blueprint(architecture, **sizes)
-        recipe = Recipe(**_fields_of(Recipe, values))
-        return cls(blueprint, recipe, images.image_shape, settings.seed).for_architecture(
-            architecture
-        )
+        return cls(
+            blueprint, recipe_of(settings), images.image_shape, settings.seed
+        ).for_architecture(architecture)
 
     def for_architecture(self, architecture: Architecture, repeat: int = 0) -> "TrainSpec":
         seed = derive_seed(self.seed, str(architecture))
@@ -58,6 +58,10 @@ class TrainSpec:
     def new_model(self, device: str) -> nn.Module:
         with seeded(self.recipe.seed, torch.device("cpu")):
             return build(self.blueprint).to(device)
+
+
+def recipe_of(settings: Training) -> Recipe:
+    return Recipe(**_fields_of(Recipe, settings.model_dump()))
 
 
 def _fields_of(kind: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from moras.workers.pool import Worker
 from search_spaces.folding import folded
 from search_spaces.sizes import count_parameters
 
+SAVE_SECONDS = 5
 TRAINING_SHARE = 0.8  # of a scored training's time, for the progress line
 
 
@@ -38,8 +39,8 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Train:
-    """With `attacks`, the network is scored once, at the end. Otherwise every epoch is validated
-    and yields a checkpoint, which the parent stores and from which any worker can continue.
+    """With `attacks`, the network is scored once, at the end. Otherwise epochs are validated
+    and yield checkpoints, which the parent stores and from which any worker can continue.
     """
 
     spec: TrainSpec
@@ -58,18 +59,24 @@ class Train:
             trainer.restore(*unpack(self.checkpoint))
         history, until = trainer.history, math.inf if self.until is None else self.until
 
+        saved, saved_at = len(history), start
+
         def report(share: float) -> None:
-            of_epoch = share * recipe.epochs - len(history)
-            worker.report(TRAINING_SHARE * share if self.attacks else of_epoch)
+            epochs = share * trainer.epochs - saved
+            worker.report(TRAINING_SHARE * share if self.attacks else epochs)
 
         while not (trainer.finished or trainer.steps_done >= until or self.stop_when(history)):
             epoch = None
-            if until < (len(history) + 1) * trainer.steps_per_epoch:
+            if until < min(trainer.total_steps, (len(history) + 1) * trainer.steps_per_epoch):
                 trainer.run_steps(int(until) - trainer.steps_done, report)
             else:
                 epoch = trainer.run_epoch(report)
-            if not self.attacks or trainer.steps_done == until:
+            # Epochs of a few images can take less time than a checkpoint does.
+            is_due = epoch and (epoch.eligible or time.perf_counter() > saved_at + SAVE_SECONDS)
+            stops = trainer.finished or self.stop_when(history)
+            if trainer.steps_done == until or ((is_due or stops) and not self.attacks):
                 yield Checkpoint(pack(*trainer.state()), epoch)
+                saved, saved_at = len(history), time.perf_counter()
         parameters = count_parameters(model)  # scoring folds BatchNorm away
         scores = self._scores(trainer, worker) if self.attacks else Scores({})
         status = (history[-1].unfit if history else None) or scores.unfit or "ok"

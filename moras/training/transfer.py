@@ -44,6 +44,7 @@ class MakeTransferImages:
             source.recipe,
             method="standard",
             epochs=settings.transfer_epochs,
+            steps=None,
             schedule="triangular",
             learning_rate=0.1,
             label_smoothing=0,

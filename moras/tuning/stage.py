@@ -131,7 +131,8 @@ class Tuning(Setup[TuneSettings]):
                 yield None
             if index == len(study.asked):
                 study.ask_next(earlier)
-            spec = replace(self.spec, recipe=replace(self.spec.recipe, **study.asked[index]))
+            recipe = replace(self.spec.recipe, validations=0, **study.asked[index])
+            spec = replace(self.spec, recipe=recipe)
             task = Train(spec, stop_when=partial(_is_pruned, settings.epochs, earlier))
             yield Assignment(index, task, self._checkpoint_path(index))
 

@@ -1,6 +1,7 @@
 """What every pool shares: a queue of tasks, retries and the time limit."""
 
 import math
+import re
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,6 +25,8 @@ Arrays = Mapping[str, NDArray[Any]]
 # A kill comes from outside as often as from the task, so it is forgiven the longest.
 ATTEMPTS = {"error": 1, "memory": 3, "crash": 3, "kill": 25}
 POLL_SECONDS = 0.25
+NO_MEMORY = "out of memory|allocate memory|ALLOC(ATION)?_FAILED|unable to find an engine"
+GPU_FAULT = "CUDA|CUDNN_STATUS|CUBLAS_STATUS"
 
 
 @dataclass(frozen=True)
@@ -93,10 +96,10 @@ def perform(task: Task, worker: Worker, threads: int) -> Iterator[Any]:
                 result = end.value
     except Exception as error:
         text = str(error)
-        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        if isinstance(error, MemoryError) or re.search(NO_MEMORY, text):
             result = Failure(f"out of memory ({one_line(error)})", "memory")
         else:
-            result = Failure(one_line(error), "crash" if "CUDA" in text else "error")
+            result = Failure(one_line(error), "crash" if re.search(GPU_FAULT, text) else "error")
     # After a CUDA error, this would raise too and hide the cause. That worker is ended anyway.
     if not isinstance(result, Failure):
         release_memory()

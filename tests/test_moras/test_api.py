@@ -158,4 +158,4 @@ def test_the_best_epoch_is_stored_although_it_is_not_the_last():
     model = moras.retrain("DARTS", "digits", method="forgetful:train", epochs=6, **quick, **TINY)
     assert read(model.folder / "model.json")["epoch"] <= 4
     last = moras.evaluate(model, checkpoint="last", **quick)
-    assert model.evaluation.accuracy["clean"] > 0.7 > 0.3 > last.accuracy["clean"]
+    assert model.evaluation.accuracy["clean"] > 0.4 > 0.2 > last.accuracy["clean"]

@@ -37,7 +37,7 @@ def rounding():
     return Wrapped(lambda x: (x * 255).round() / 255)
 
 def misleading():
-    return Wrapped(lambda x: 2 * x.detach() - x)
+    return Wrapped(lambda x: x.detach() + (x - x.detach()) * (torch.arange(8) == 3))
 
 def detaching():
     return Wrapped(torch.Tensor.detach)
@@ -218,13 +218,15 @@ def test_a_weaker_evaluation_never_raises_the_headline(moras, finished_model):
         result = read(Path(out, "evaluation.json"))
         assert result["worst_case"] <= strong < result["accuracy"]["square-1"]
         assert "an earlier evaluation" in printed
-    moras("evaluate", folder, "--attacks", "square-1", "--no-checks", "--epsilon", 0.01)
-    assert read(folder / "evaluation.json")["worst_case"] > strong
+    moras("evaluate", folder, "--attacks", "pgd", "--no-checks", "--epsilon", 0.03, "--out", "e")
+    moras("evaluate", folder, "--attacks", "square-1", "--no-checks", "--epsilon", 0.03)
+    elsewhere = read("e/evaluation.json")["worst_case"]
+    assert strong < read(folder / "evaluation.json")["worst_case"] == elsewhere
 
 
 @pytest.mark.parametrize(("name", "audited"), [("honest", 2), ("misleading", 16)])
 def test_autoattack_goes_on_for_as_long_as_it_finds_more(moras, plugins, name, audited):
-    words = ["--attacks", "margin,autoattack", "--audit-images", 2, "--epsilon", 0.5, "--no-checks"]
+    words = ["--attacks", "margin,autoattack", "--audit-images", 2, "--epsilon", 0.3, "--no-checks"]
     moras("evaluate", f"mine:{name}", *FOREIGN, *words, "--test-images", 16)
     result = read("e/evaluation.json")
     assert (result["attack_images"]["autoattack"], result["worst_case_images"]) == (audited, 16)

@@ -54,6 +54,8 @@ FORMS = {
     "logits": lambda m: Wrapped(lambda m, x: SimpleNamespace(logits=m(x)), m),
     "dict": lambda m: Wrapped(lambda m, x: {"logits": m(x)}, m),
     "tuple": lambda m: Wrapped(lambda m, x: (m(x), x), m),
+    "loss first": lambda m: Wrapped(lambda m, x: (None, x.mean((1, 2, 3)), m(x)), m),
+    "frozen": lambda m: torch.jit.freeze(torch.jit.script(m)),
     "one logit": lambda m: Wrapped(lambda m, x: m(x).diff()[:, 0], m),
     "sigmoid": lambda m: Wrapped(lambda m, x: m(x).diff().sigmoid(), m),
     "softmax": lambda m: nn.Sequential(m, nn.Softmax(1)),
@@ -101,7 +103,7 @@ def test_bad_luck_does_not_add_up_for_a_model_that_answers_at_random():
 
 def test_an_edited_model_gets_new_figures_and_an_unchanged_one_its_old_ones():
     first = moras.evaluate(by_colour(), (PIXELS, LABELS), **QUICK)
-    assert moras.evaluate(by_colour(), (PIXELS, LABELS), **QUICK).weights == first.weights
+    assert moras.evaluate(by_colour().eval(), (PIXELS, LABELS), **QUICK).weights == first.weights
     edited = moras.evaluate(by_colour((0, 0, 0)), (PIXELS, LABELS), **QUICK)
     assert (edited.folder, edited.worst_case) == (first.folder, 1 / 3)
     assert "no better than always answering 0" in edited.report.read_text()
@@ -113,8 +115,7 @@ def test_images_come_at_their_own_size_and_with_the_models_channels():
         Image.new("L", (96, 70), 40 + 150 * (number % 2) + number).save(
             f"own/{number % 2}/{number}.png"
         )
-    model = nn.Sequential(nn.Flatten(), nn.Linear(70 * 96, 1))
-    model[1].weight.data.fill_(0.01), model[1].bias.data.fill_(-30)
+    model = Wrapped(lambda _, x: 0.01 * x.view(-1, 70 * 96).sum(1) - 30)
     result = moras.evaluate(model, "own", **QUICK)
     assert (result.image_shape, result.worst_case) == ((1, 70, 96), 1)
     Image.new("L", (9, 9)).save("own/0/small.png")
@@ -148,8 +149,16 @@ def test_a_loaded_model_is_scored_on_its_own_test_images(own_run):
     run, images = own_run
     stored = moras.evaluate(run, out="stored", **QUICK)
     for model in (moras.load(run), nn.Sequential(moras.load(run))):
-        result = moras.evaluate(model, images, image_size=10, **QUICK)
+        result = moras.evaluate(model, images, **QUICK)
         assert (result.data, result.accuracy["clean"]) == (stored.data, stored.accuracy["clean"])
+    larger = moras.evaluate(moras.load(run), images, image_size=16, **QUICK)
+    assert (larger.images, larger.image_shape, larger.weights) == (
+        stored.images,
+        (3, 16, 16),
+        stored.weights,
+    )
+    with pytest.raises(moras.InputError, match="takes images of the shape"):
+        moras.evaluate(run, image_size=16, out="stored", **QUICK)
 
 
 def test_an_error_keeps_the_cause_from_its_second_line():

@@ -307,7 +307,7 @@ def test_an_evaluation_keeps_the_split_whatever_happens_to_the_folder(own, moras
     assert result["accuracy"]["clean"] > 0.9
     Path("seen").mkdir()
     Path("moved").rename("seen/test")
-    assert "that the model has seen" in moras(*scoring, "seen").err
+    assert "that the model has seen" in moras(*scoring, "seen").out
 
 
 def test_copies_of_held_out_images_are_counted(own, moras):

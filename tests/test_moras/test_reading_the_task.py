@@ -2,6 +2,8 @@
 
 import csv
 import io
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from moras.data import Dataset, Labelled
 from moras.data.copies import with_copies_grouped
-from moras.data.decoding import decode, upright_size
+from moras.data.decoding import Sizing, decode, survey, upright_size
 from moras.data.mirroring import mirroring_matters
 
 RNG = np.random.default_rng(0)
@@ -37,7 +39,12 @@ def groups_in(images, labels):
 
 def test_resaved_and_resized_copies_make_one_group_each():
     copies = [each for c in CROPS for each in (c, resaved(c, 70), resaved(c, 90, side=48))]
-    assert groups_in(copies, [0] * len(copies)) == len(CROPS)
+    assert groups_in(copies, np.arange(len(copies)) // 3 % 2) == len(CROPS)
+
+
+def test_a_few_photos_with_many_copies_each_are_grouped_too():
+    copies = [resaved(crop, quality) for crop in CROPS[8:13] for quality in range(82, 96)]
+    assert groups_in(copies, [0] * len(copies)) == 5
 
 
 def test_images_that_only_look_alike_are_not_joined():
@@ -81,6 +88,13 @@ def test_mirroring_is_off_where_it_changes_the_class(side):
     assert not mirroring_matters(labelled([*up, *down], [0] * 80 + [1] * 80))
 
 
+def test_mirroring_may_swap_colours_alone():
+    pixels = RNG.normal(100, 10, (80, 8, 8, 3))
+    pixels[:, :, :4, 0] += 80
+    pixels[:, :, 4:, 1] += 80
+    assert mirroring_matters(labelled([*pixels[:40], *pixels[40:, :, ::-1]], np.arange(80) // 40))
+
+
 def test_the_data_decides_mirroring_unless_the_user_does(moras):
     pixels = np.clip([*arrows(60, 16), *arrows(60, 16)[..., ::-1]], 0, 255).astype(np.uint8)
     np.savez("own.npz", x=pixels, y=np.arange(120) // 60)
@@ -90,7 +104,7 @@ def test_the_data_decides_mirroring_unless_the_user_does(moras):
 
 
 @pytest.mark.parametrize(
-    "names", [("train_split", "test_split"), ("TrainV2", "EvalV2"), ("train2017", "test2018")]
+    "names", [("train_split", "test_split"), ("TrainV2", "EvalV2"), ("trn_augmented", "test")]
 )
 def test_splits_under_other_names_are_not_classes(names):
     for seed, name in enumerate(names):
@@ -100,9 +114,13 @@ def test_splits_under_other_names_are_not_classes(names):
 
 
 def test_classes_that_contain_a_splits_name_stay_classes():
-    for seed, name in enumerate(["train_station", "test_tube"]):
+    for seed, name in enumerate(["train_station", "test_tube", "zoo"]):
         write_class_folders(Path("own", name), *coloured_images(9, seed, size=8))
-    assert Dataset(str(Path("own").resolve()), None).classes == ["test_tube", "train_station"]
+    assert Dataset(str(Path("own").resolve()), None).classes == [
+        "test_tube",
+        "train_station",
+        "zoo",
+    ]
 
 
 def test_twelve_bit_files_train_evaluate_and_predict_like_eight_bit_ones(moras):
@@ -126,6 +144,23 @@ def test_twelve_bit_files_train_evaluate_and_predict_like_eight_bit_ones(moras):
         for n in ("eight", "twelve")
     )
     assert next(dark) == next(dark)
+
+
+def test_deep_colours_and_a_hot_pixel_keep_their_brightness():
+    def chunk(kind, data):
+        return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+    values = (CROPS[9][:8, :8] * (4095 / 255)).round().astype(">u2")
+    values[0, 0] = 65535, 4095, 4095
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0))
+    Path("a.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+    assert survey("a.png") == (8, 8, 12)
+    pixels = decode("a.png", Sizing(8, 8, bit_depth=12)).transpose(1, 2, 0)
+    assert np.array_equal(pixels[1:], CROPS[9][1:8, :8])
+    assert pixels[0, 0].tolist() == [255] * 3
 
 
 def test_a_turned_tiff_is_turned_once():

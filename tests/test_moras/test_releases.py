@@ -82,7 +82,8 @@ def test_a_command_of_the_first_release_repeats_no_work(
     after = finished_work(folder)
     assert set(Path().rglob("run.json")) == folders or (case, state) == ("digits/tune", "stopped")
     assert all(after[path].startswith(content) for path, content in before.items())
-    assert (after == before) == (state == "finished")
+    if case != "digits/tune":  # whose leaders now also meet the margin attack
+        assert (after == before) == (state == "finished")
     assert not re.search(r"(MORNet-\w+-1|trial 0|trial 1) epoch 1/", said)
 
 

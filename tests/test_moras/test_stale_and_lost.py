@@ -33,9 +33,10 @@ from helper import scaled
 from search_spaces import Space, wrap_cell
 
 GAIN = 1
+OPTIONS = __import__("argparse").Namespace(shift=0.0)
 
 def method(step):
-    return step.learn(scaled(step.logits(step.x)) * GAIN)
+    return step.learn(scaled(step.logits(step.x)) * GAIN + OPTIONS.shift)
 
 def unrelated():
     return 1
@@ -71,6 +72,7 @@ def edit(tmp_path, monkeypatch):
     [
         ("step.x", "step.attacked()", True),
         ("GAIN = 1", "GAIN = 2", True),
+        ("shift=0.0", "shift=0.5", True),
         ("* 1.0", "* 2.0", True),
         ("return 1", "return 2", False),
         ("(step):", "(step):  # a remark", False),
