@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Genes = tuple[int, ...]
-Skeleton = Literal["residual", "plain"]
+Skeleton = Literal["dense", "residual", "plain"]
 Concatenate = Literal["loose-ends", "all"]
 
 DEFAULT_SPACE = "darts"

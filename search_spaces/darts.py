@@ -8,6 +8,7 @@ from torch import nn
 from search_spaces import genome
 from search_spaces.blueprint import Blueprint, Genes
 from search_spaces.cells import CellNetwork
+from search_spaces.dense import DenseCellNetwork
 from search_spaces.genome import INPUTS, NODES, OPERATIONS, Node, decode, loose_ends
 from search_spaces.space import Space
 
@@ -22,6 +23,8 @@ class Darts(Space):
     choices = genome.CHOICES
 
     def network(self, genes: Genes, blueprint: Blueprint) -> nn.Module:
+        if blueprint.skeleton == "dense":
+            return DenseCellNetwork(genes, blueprint)
         return CellNetwork(genes, blueprint)
 
     def canonical(self, genes: Genes) -> Genes:

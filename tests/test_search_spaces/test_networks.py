@@ -46,7 +46,7 @@ def test_the_plain_skeleton_computes_what_the_yardstick_does(seed):
         torch.testing.assert_close(mine, other)
 
 
-@pytest.mark.parametrize("skeleton", ["residual", "plain"])
+@pytest.mark.parametrize("skeleton", ["dense", "residual", "plain"])
 @pytest.mark.parametrize("operation", range(len(OPERATIONS)))
 def test_every_operation_works_at_every_size(operation, skeleton):
     genes = tuple(gene for source in (0, 1, 0, 2, 1, 3, 0, 1) for gene in (operation, source)) * 2

@@ -1,0 +1,87 @@
+"""The dense layers that the space `resnet` and the skeleton `dense` are made of."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from search_spaces.operations import conv_bn
+
+Activation = Callable[[], nn.Module]
+
+INITIAL_GAIN = 0.3  # a branch starts small, so that the network survives its absence
+
+
+class Stem(nn.Module):
+    """Divides the height and the width by `stride`, rounding up, with overlapping patches."""
+
+    def __init__(self, c_in: int, c_out: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        conv = nn.Conv2d(c_in, c_out, stride + 2, stride, 1, bias=False)
+        self.layers = nn.Sequential(conv, nn.BatchNorm2d(c_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        bottom, right = (-side % self.stride for side in x.shape[2:])
+        out: Tensor = self.layers(F.pad(x, (0, right, 0, bottom)) if bottom or right else x)
+        return out
+
+
+class GridHead(nn.Module):
+    """A linear classifier on the features averaged over each square of a `grid` x `grid` grid.
+
+    Unlike global pooling it keeps where a feature is, and unlike flattening it takes any size.
+    """
+
+    def __init__(self, width: int, classes: int, grid: int = 4) -> None:
+        super().__init__()
+        self.grid = grid
+        self.linear = nn.Linear(width * grid**2, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] != (self.grid, self.grid):
+            x = F.adaptive_avg_pool2d(x, self.grid)
+        # In this order, neither the features nor their gradient leave the channels-last layout.
+        logits: Tensor = self.linear(x.permute(0, 2, 3, 1).flatten(1))
+        return logits / self.grid  # so that one learning rate suits every grid
+
+
+def branch_end(c_in: int, c_out: int, kernel: int) -> nn.Sequential:
+    """A residual branch's last convolution and BatchNorm, whose scale starts small."""
+    layers = conv_bn(c_in, c_out, kernel)
+    nn.init.constant_(layers.get_parameter("1.weight"), INITIAL_GAIN)
+    return layers
+
+
+def basic_branch(width: int, activation: Activation) -> nn.Module:
+    return nn.Sequential(*conv_bn(width, width, 3), activation(), *branch_end(width, width, 3))
+
+
+def light_branch(width: int, activation: Activation) -> nn.Module:
+    """Its second convolution is 1 x 1, which nearly halves the arithmetic."""
+    return nn.Sequential(*conv_bn(width, width, 3), activation(), *branch_end(width, width, 1))
+
+
+class GatedBranch(nn.Module):
+    """A gated linear unit (Dauphin et al., 2017), with a 3 x 3 convolution as its gate."""
+
+    def __init__(self, width: int, activation: Activation) -> None:
+        super().__init__()
+        self.gate = nn.Sequential(*conv_bn(width, width, 3), activation())
+        self.value = conv_bn(width, width)
+        self.project = branch_end(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.project(self.gate(x) * self.value(x))
+        return out
+
+
+class PlainBlock(nn.Module):
+    """A residual block that is never skipped."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branch = light_branch(width, nn.SiLU)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x + self.branch(x))
