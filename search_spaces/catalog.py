@@ -12,9 +12,10 @@ from search_spaces.blueprint import DEFAULT_SPACE, Architecture, Blueprint
 from search_spaces.darts import Darts
 from search_spaces.nb201 import Nb201
 from search_spaces.references import ALIASES, REFERENCE_NETWORKS
+from search_spaces.resnet import ResNet
 from search_spaces.space import Space
 
-SPACES: dict[str, Space] = {DEFAULT_SPACE: Darts(), "nb201": Nb201()}
+SPACES: dict[str, Space] = {DEFAULT_SPACE: Darts(), "nb201": Nb201(), "resnet": ResNet()}
 PUBLISHED_CELLS = {
     "DARTS": "3,0,3,1,3,0,3,1,3,1,2,0,2,0,5,2,0,0,0,1,2,2,0,1,0,0,2,2,2,2,0,1",
     "PDARTS": "2,0,5,1,2,0,3,1,3,1,3,3,3,0,6,4,1,0,4,1,3,0,6,2,0,0,5,1,5,1,6,3",
@@ -53,6 +54,8 @@ def _check_contract(space: Space) -> None:
         if type(genes) is not tuple or {type(gene) for gene in genes} != {int}:
             raise TypeError(f"canonical and smallest must give tuples of plain ints, not {genes!r}")
         space.validate(genes)
+    if space.default is not None:
+        space.validate(space.default)
     features = [np.array(space.features(genes), float) for genes in genomes]
     if {row.shape for row in features} != {(features[0].size or 1,)} or not np.isfinite(
         features

@@ -16,6 +16,7 @@ class Space(ABC):
     choices: Sequence[int]  # how many values each gene can take
     # False where `canonical` also joins networks that are merely alike; `--arch` then keeps genes.
     canonical_is_identical = True
+    default: Genes | None = None  # the best genome that is known without a search
 
     @abstractmethod
     def network(self, genes: Genes, blueprint: Blueprint) -> nn.Module:

@@ -18,20 +18,22 @@ def network(name, genes, skeleton="residual", cells=5):
 
 @pytest.mark.parametrize("name", SPACES)
 @pytest.mark.parametrize("seed", range(4))
-def test_every_space_gives_networks_that_learn_at_any_size(name, seed):
+@pytest.mark.parametrize("skeleton", ["dense", "residual"])
+def test_every_space_gives_networks_that_learn_at_any_size(name, seed, skeleton):
     space = find_space(name)
     genes = space.canonical(space.random(np.random.default_rng(seed)))
     assert space.canonical(genes) == space.validate(genes) == space.parse(str(list(genes)))
     assert len(space.features(genes)) == len(space.features(space.smallest()[0]))
-    model = network(name, genes)
-    assert sum(isinstance(module, SkippableBlock) for module in model.modules()) == 5
+    model = network(name, genes, skeleton)
+    blocks = sum(isinstance(module, SkippableBlock) for module in model.modules())
+    assert blocks > 0 if name == "resnet" else blocks == 5  # its genes give the depth
     for size in [(33, 33), (20, 36), (3, 1)]:
         model(torch.rand(2, 3, *size)).square().sum().backward()
     assert all(weight.grad is not None for weight in model.parameters())
 
 
 @pytest.mark.parametrize("name", SPACES)
-@pytest.mark.parametrize("skeleton", ["residual", "plain"])
+@pytest.mark.parametrize("skeleton", ["dense", "residual", "plain"])
 def test_no_neighbour_of_the_smallest_genomes_is_smaller(name, skeleton):
     space = find_space(name)
     sizes = {genes: count_parameters(network(name, genes, skeleton)) for genes in space.smallest()}

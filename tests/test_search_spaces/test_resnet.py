@@ -1,0 +1,72 @@
+import onnxruntime
+import pytest
+import torch
+
+from fpbetter import SkippableBlock
+from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
+from search_spaces.folding import folded
+from search_spaces.sizes import count_parameters
+
+SPACE = find_space("resnet")
+FOUR_STAGES = (0, 2, 1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0)
+
+
+def network(genes, channels=4):
+    return build(Blueprint(Architecture(genes, space="resnet"), 7, channels))
+
+
+def changed(genes, place, value):
+    return (*genes[:place], value, *genes[place + 1 :])
+
+
+def test_the_default_network_keeps_its_size():
+    assert SPACE.canonical(SPACE.validate(SPACE.default)) == SPACE.default
+    assert count_parameters(network(SPACE.default, 32)) == 313_383
+
+
+@pytest.mark.parametrize("place", range(len(SPACE.choices)))
+def test_every_value_of_a_gene_gives_another_network_with_other_features(place):
+    genomes = [changed(FOUR_STAGES, place, value) for value in range(SPACE.choices[place])]
+    assert len({repr(network(genes)) for genes in genomes}) == len(genomes)
+    assert len({tuple(SPACE.features(genes)) for genes in genomes}) == len(genomes)
+    assert len({SPACE.canonical(genes) for genes in genomes}) == len(genomes)
+
+
+def test_the_genes_of_missing_stages_do_not_count():
+    two_stages = changed(FOUR_STAGES, 1, 0)
+    canonical = SPACE.canonical(two_stages)
+    assert canonical == (0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0)
+    assert repr(network(canonical)) == repr(network(two_stages))
+    assert SPACE.features(canonical) == SPACE.features(two_stages)
+
+
+def test_every_block_can_be_skipped():
+    model = network(FOUR_STAGES, channels=2)
+    blocks = [module for module in model.modules() if isinstance(module, SkippableBlock)]
+    assert len(blocks) == 7
+    for block in blocks:
+        block.active = False
+    model(torch.rand(2, 3, 9, 9)).sum().backward()
+    assert all(weight.grad is None for block in blocks for weight in block.parameters())
+
+
+@pytest.mark.parametrize("kind", range(SPACE.choices[-3]))
+def test_every_batchnorm_is_folded_and_no_logit_changes(kind):
+    model, x = network(changed(SPACE.default, 10, kind)), torch.rand(8, 3, 16, 16)
+    model(x)  # so that the statistics are not the initial ones
+    before = model.eval()(x)
+    torch.testing.assert_close(folded(model)(x), before, atol=1e-4, rtol=1e-4)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size"),
+    [(Architecture(SPACE.default, space="resnet"), (8, 8)), (find_architecture("DARTS"), (37, 20))],
+)
+def test_onnx_agrees_where_the_heads_grid_does_not_divide_the_map(architecture, size):
+    model = build(Blueprint(architecture, 7, 4, 1, "dense", 2)).eval()
+    x = torch.rand(3, 3, *size)
+    program = torch.onnx.export(model, (x[:2],), dynamic_shapes=({0: "batch"},), verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), model(x), atol=1e-5, rtol=1e-4)
