@@ -41,6 +41,7 @@ def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict
     """A search's own task, with the cpu preset at the yardstick's sizes."""
     sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128, "crop": args.crop}
     values = preset_values(["cpu"], SearchSettings, "search") | sizes
+    values |= {"skeleton": "residual", "method": "fp-better"}  # the textbook's network and method
     settings = SearchSettings(**values | {"epochs": args.epochs, "seed": seed})
     train, val = yardstick_images(args.data, args.train, args.val)
     spec = TrainSpec.of(Architecture(genes), settings, train, int(train.labels.max()) + 1)

@@ -78,7 +78,12 @@ def candidates(args: argparse.Namespace, kernels: str) -> dict:
 
 def train(args: argparse.Namespace) -> dict:
     folder, start = args.out / f"resnet-{args.kernels}", time.perf_counter()
-    options = {"config": "gpu", "arch": "ResNet-18", "kernels": args.kernels, "device": DEVICE}
+    options = {
+        "config": "fp-better",
+        "arch": "ResNet-18",
+        "kernels": args.kernels,
+        "device": DEVICE,
+    }
     options |= {"attacks": "fgsm", "checks": False, "time_limit": "9m", "out": folder}
     data = {"data_dir": args.data} if args.data else {}
     run_moras(

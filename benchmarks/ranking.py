@@ -62,7 +62,7 @@ def varied_genomes(spec: TrainSpec) -> list[Architecture]:
 
 def train_missing(data: Path, out: Path, lines: Lines) -> None:
     given = {"data_dir": data, "device": "cpu", "val_images": VAL_IMAGES}
-    given |= {"epochs": 2, "train_images": 5000}
+    given |= {"epochs": 2, "train_images": 5000, "skeleton": "residual", "method": "fp-better"}
     context, done = Context.open(given), {(line["genome"], line["way"]) for line in lines.values}
     plans = {
         way: Search.plan(Request(("cpu",), given | changes), out / "unused", context)

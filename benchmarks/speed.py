@@ -16,6 +16,7 @@ from commands import peak_memory, run_moras, run_textbook
 
 WORK = {"channels": 16, "cells": 5, "epochs": 2, "train": 2048, "val": 64, "seed": 100}
 RECIPE = {"config": "cpu", "stem_stride": 1, "batch_size": 128, "crop": True}
+RECIPE |= {"skeleton": "residual", "method": "fp-better"}  # the work that the textbook does
 
 
 def our_candidates(data: Path, work: dict, genomes: int, **options: object) -> list[dict]:

@@ -96,16 +96,18 @@ def epoch_batches(images: AnyImages, batch_size: int, *, balance: bool = False) 
     return order.tensor_split(batch_count(len(images), batch_size))
 
 
-def augment(x: Tensor, *, crop: bool, flip: bool) -> Tensor:
-    """Shifts each image by up to an eighth of its size, and mirrors half of them."""
+def augment(x: Tensor, *, crop: bool, flip: bool, shift: int | None = None) -> Tensor:
+    """Shifts each image by up to `shift` pixels or an eighth of its side, and mirrors half."""
     count, channels, height, width = x.shape
-    margin = min(height, width) // 8 if crop else 0
+    margin = (shift or min(height, width) // 8) if crop else 0
     top, left = torch.randint(2 * margin + 1, (2, count, 1), device=x.device)
     rows = top + torch.arange(height, device=x.device)
     columns = left + torch.arange(width, device=x.device)
     if flip:
         mirrored = torch.rand(count, 1, device=x.device) < 0.5
         columns = torch.where(mirrored, columns.flip(1), columns)
+    if not margin:  # whole images are quicker to move than single pixels
+        return torch.where(columns[:, :1, None, None] > 0, x.flip(3), x) if flip else x
     x = F.pad(x, (margin,) * 4)
     x = x.gather(2, rows[:, None, :, None].expand(-1, channels, -1, x.shape[3]))
     return x.gather(3, columns[:, None, None, :].expand(-1, channels, height, -1))

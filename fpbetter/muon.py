@@ -1,5 +1,6 @@
 """The Muon optimiser for convolutions, with steps in proportion to the weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ ROUNDS, LINEAR, CUBIC, QUINTIC = 4, 3.4445, -4.775, 2.0315
 
 class Muon(torch.optim.SGD):
     """Convolutions follow their orthogonalised momentum and keep their norm; the rest is SGD."""
+
+    dtype = torch.float32  # of the orthogonalisation, which is rough anyway
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -35,23 +38,35 @@ class Muon(torch.optim.SGD):
         torch._foreach_mul_(buffers, momentum)
         torch._foreach_add_(buffers, gradients)
         ahead = torch._foreach_add(gradients, buffers, alpha=momentum)  # Nesterov's
-        old = torch.stack(weights).flatten(2)
-        norms = old.norm(dim=(1, 2), keepdim=True).clamp_(min=MIN_NORM)
-        new = norms * _unit(old / norms - step * orthogonalised(torch.stack(ahead).flatten(2)))
-        torch._foreach_copy_(weights, new.reshape(-1, *weights[0].shape).unbind())
+        old, direction = _matrices(weights), orthogonalised(_matrices(ahead), self.dtype)
+        norms = _norms(old).clamp_(min=MIN_NORM)
+        new = old.addcmul_(direction, norms, value=-step)
+        new *= norms / (_norms(new) + 1e-12)
+        outputs, inputs, height, width = weights[0].shape
+        kernels = new.view(-1, outputs, height, width, inputs).permute(0, 1, 4, 2, 3)
+        torch._foreach_copy_(weights, kernels.unbind())
+
+
+def _matrices(kernels: Sequence[Tensor]) -> Tensor:
+    """A row for each output. In this order, channels-last kernels need no reshuffling."""
+    return torch.stack([kernel.permute(0, 2, 3, 1) for kernel in kernels]).flatten(2)
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms
 
 
 def _unit(matrices: Tensor) -> Tensor:
-    unit: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
-    return unit
+    return matrices / (_norms(matrices) + 1e-12)
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Each with a norm of 1, and its singular values made nearly equal."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
-    x = _unit(matrices)
+        return orthogonalised(matrices.mT, dtype).mT
+    x = _unit(matrices).to(dtype)
     for _ in range(ROUNDS):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=CUBIC, alpha=QUINTIC), x, beta=LINEAR)
-    return _unit(x)
+    return _unit(x.to(matrices.dtype))

@@ -24,7 +24,7 @@ METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "fp-better+": {"optimizer": "muon", "averaging": 0.9995, "ramp": 0.3, "noise": 2.0},
 }
 RATE_DROPS = {"steps": (100 / 110, 105 / 110), "thirds": (1 / 3, 2 / 3)}
-TRIANGLE_PEAK = 0.4
+PEAKS = {"triangular": (0.4, 0.4), "trapezoid": (0.15, 0.3)}  # from when to when
 
 
 @dataclass(frozen=True, config=ConfigDict(use_attribute_docstrings=True, extra="forbid"))
@@ -41,8 +41,9 @@ class Recipe:
     """Images in a training step."""
     learning_rate: Annotated[float, Field(gt=0)] = 0.1
     """The highest learning rate."""
-    schedule: Literal["steps", "thirds", "triangular"] = "steps"
-    """steps cuts the rate tenfold twice near the end, thirds sooner; triangular rises and falls."""
+    schedule: Literal["steps", "thirds", "triangular", "trapezoid"] = "steps"
+    """steps cuts the rate tenfold twice near the end, thirds sooner; triangular rises and falls,
+    and trapezoid rises sooner and holds."""
     momentum: Share = 0.9
     """The optimiser's momentum."""
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
@@ -81,11 +82,17 @@ class Recipe:
     averaging: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The decay of a moving average of the weights, or 0 for none. Default: the method's own."""
     ramp: Share | None = None
-    """The share of the training over which epsilon rises from 0. Default: the method's own."""
+    """The share of the training by which epsilon has risen from 0. Default: the method's own."""
     noise: Annotated[float, Field(ge=0, le=10)] | None = None
     """The radius of fp-better+'s random start, in epsilons."""
     logit_penalty: Annotated[float, Field(ge=0)] | None = None
     """The weight of fp-better+'s penalty on how far its step moves the logits."""
+    project: bool | None = None
+    """fp-better+ keeps its images within epsilon. Default: unless its noise is wider than that."""
+    clean_share: Share = 0.0
+    """The share of the training, from its start, in which fp-better+ trains on clean images."""
+    shift: Annotated[int, Field(ge=1)] | None = None
+    """How many pixels crop may shift an image by. Default: an eighth of its side."""
     steps: Annotated[int, Field(ge=1)] | None = None
     """Train for this many steps instead of whole epochs."""
     validations: Annotated[int, Field(ge=0)] = 0
@@ -123,14 +130,17 @@ class Recipe:
         return Threat("linf", self.epsilon)
 
     def threat_at(self, progress: float) -> Threat:
-        ramp = self.resolved.ramp
-        return self.threat.scaled(min(1, progress / ramp)) if ramp else self.threat
+        start, end = self.clean_share, self.resolved.ramp or 0
+        if progress >= end or end <= start:
+            return self.threat
+        return self.threat.scaled(max(0, progress - start) / (end - start))
 
     def rate_at(self, progress: float) -> float:
         """The learning rate when `progress`, from 0 to 1, of the training is done."""
         rate = self.learning_rate
-        if self.schedule != "triangular":
+        if self.schedule in RATE_DROPS:
             return rate * 0.1 ** sum(progress >= share for share in RATE_DROPS[self.schedule])
-        if progress < TRIANGLE_PEAK:
-            return rate / TRIANGLE_PEAK * progress
-        return max(0.0, rate - rate / (1 - TRIANGLE_PEAK) * (progress - TRIANGLE_PEAK))
+        start, end = PEAKS[self.schedule]
+        if progress < start:
+            return rate / start * progress
+        return max(0.0, rate - rate / (1 - end) * max(0, progress - end))

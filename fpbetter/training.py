@@ -101,6 +101,8 @@ class Trainer:
         check_kernels(recipe, self.device.type)
         self.forwards = faster_forwards(self.sampler.blocks, recipe.kernels)
         self.bf16 = trains_in_bf16(model, recipe)
+        if self.bf16 and isinstance(self.optimizer, Muon):
+            self.optimizer.dtype = torch.bfloat16
         self.ema = EMA(model, recipe.averaging) if recipe.averaging else None
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
@@ -175,7 +177,7 @@ class Trainer:
         recipe, index, labels = self.recipe, self.steps_done, batch.labels
         progress = (index + 0.5) / self.total_steps
         self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-        x = augment(batch.floats(), crop=recipe.crop, flip=recipe.flip)
+        x = augment(batch.floats(), crop=recipe.crop, flip=recipe.flip, shift=recipe.shift)
         parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
         step = Step(*parts, x, labels, index, progress, self.bf16)
         logits = self.method.train(step).detach()

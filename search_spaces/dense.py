@@ -67,12 +67,12 @@ class DenseCellNetwork(nn.Module):
         self.head = GridHead(width, blueprint.classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        older = x = F.silu(self.stem(x))
+        older = x = F.hardswish(self.stem(x))
         for layer in self.layers:
             if isinstance(layer, PlainBlock):
                 older, x = x, layer(x)
             else:
-                x = F.silu(layer(x, older) if isinstance(layer, SkippableBlock) else layer(x))
+                x = F.hardswish(layer(x, older) if isinstance(layer, SkippableBlock) else layer(x))
                 older = x
         logits: Tensor = self.head(x)
         return logits

@@ -6,6 +6,8 @@ from typing import TypeGuard, TypeVar
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from search_spaces.kernels import HalvingConv
+
 L = TypeVar("L", bound=nn.Module)
 
 
@@ -20,7 +22,7 @@ def folded(model: nn.Module) -> nn.Module:
             continue
         for place, (conv, norm) in enumerate(pairwise(list(layers))):
             if (
-                _is_plain(conv, nn.Conv2d)
+                (_is_plain(conv, nn.Conv2d) or _is_plain(conv, HalvingConv))
                 and _is_plain(norm, nn.BatchNorm2d)
                 and norm.track_running_stats
             ):

@@ -18,6 +18,11 @@ def _will_backpropagate(x: Tensor) -> bool:
     )
 
 
+def _as_autocast(x: Tensor) -> Tensor:
+    """A function's own backward pass runs outside autocast, so its inputs are cast beforehand."""
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
+
+
 def _grid(x: Tensor, offset: int) -> Tensor:
     return x[:, :, offset::2, offset::2]
 
@@ -119,8 +124,7 @@ def depthwise(x: Tensor, weight: Tensor, stride: int, dilation: int = 1) -> Tens
         return _convolve(x, weight, stride, dilation)
     if stride == dilation == 2:  # it reads only the even pixels, where it is not dilated
         (x,), stride, dilation = pixel_grids(x, 1), 1, 1
-    if torch.is_autocast_enabled("cpu"):  # the backward pass runs outside it
-        x = x.to(torch.get_autocast_dtype("cpu"))
+    x = _as_autocast(x)
     out: Tensor = _Depthwise.apply(x, weight.to(x.dtype), stride, dilation)
     return out
 
@@ -149,3 +153,39 @@ class AveragePool(nn.Module):
         ones, plane = x.new_ones(x.shape[1], 1, 3, 3), x.new_ones(1, *x.shape[2:], x.shape[1])
         counts = depthwise(plane.permute(0, 3, 1, 2), ones, self.stride)
         return depthwise(x, ones, self.stride).div_(counts)
+
+
+class _InputGradientByShuffle(torch.autograd.Function):
+    """oneDNN is slow at a strided gradient with few channels, so it is posed as a forward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return F.conv2d(x, weight, None, 2, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        width, channels = weight.shape[:2]
+        # Each of the four pixels of a 2 x 2 patch gets its gradient from a 2 x 2 kernel.
+        kernels = weight.reshape(width, channels, 2, 2, 2, 2).flip(2, 4).permute(3, 5, 1, 0, 2, 4)
+        patches = F.conv2d(gradient, kernels.reshape(-1, width, 2, 2), None, 1, 1)
+        count, _, rows, columns = patches.shape
+        pixels = patches.permute(0, 2, 3, 1).reshape(count, rows, columns, 2, -1).transpose(2, 3)
+        of_x = pixels.reshape(count, 2 * rows, 2 * columns, channels)[:, 1:-1, 1:-1]
+        of_weight = None if x is None else conv2d_weight(x, weight.shape, gradient, 2, 1)
+        return of_x.permute(0, 3, 1, 2), of_weight
+
+
+class HalvingConv(nn.Conv2d):
+    """A 4 x 4 convolution of stride 2, for images of an even height and width."""
+
+    def __init__(self, c_in: int, c_out: int) -> None:
+        super().__init__(c_in, c_out, 4, 2, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type != "cpu" or not _will_backpropagate(x):
+            return super().forward(x)
+        x = _as_autocast(x)
+        out: Tensor = _InputGradientByShuffle.apply(x, self.weight.to(x.dtype))
+        return out if self.bias is None else out + self.bias[:, None, None]  # a folded BatchNorm's

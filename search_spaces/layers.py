@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from search_spaces.kernels import HalvingConv
 from search_spaces.operations import conv_bn
 
 Activation = Callable[[], nn.Module]
@@ -18,7 +19,11 @@ class Stem(nn.Module):
     def __init__(self, c_in: int, c_out: int, stride: int) -> None:
         super().__init__()
         self.stride = stride
-        conv = nn.Conv2d(c_in, c_out, stride + 2, stride, 1, bias=False)
+        conv = (
+            HalvingConv(c_in, c_out)
+            if stride == 2
+            else nn.Conv2d(c_in, c_out, stride + 2, stride, 1, bias=False)
+        )
         self.layers = nn.Sequential(conv, nn.BatchNorm2d(c_out))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -81,7 +86,7 @@ class PlainBlock(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.branch = light_branch(width, nn.SiLU)
+        self.branch = light_branch(width, nn.Hardswish)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(x + self.branch(x))
+        return F.hardswish(x + self.branch(x))

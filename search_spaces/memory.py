@@ -11,7 +11,8 @@ from search_spaces.sizes import count_activations, count_parameters
 
 WORKER_BASE_BYTES = 5e8
 # Peak bytes for each pixel of a batch, after the stem, times channels times cells.
-CELL_BYTES = 150
+CELL_BYTES, DENSE_BYTES = 150, 30
+DENSE_WEIGHTS = 150  # for each cell, times the channels squared
 ACTIVATION_BYTES, WEIGHT_BYTES = 16, 48  # with gradients, momentum and a checkpoint's copies
 
 
@@ -20,6 +21,11 @@ def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: 
     """A worker's likely memory, to decide how many fit before any has run."""
     if blueprint.architecture.genes:
         pixels = image_shape[1] * image_shape[2] / blueprint.stem_stride**2
+        space = blueprint.architecture.space
+        if space == "resnet" or (space == "darts" and blueprint.skeleton == "dense"):
+            weights = DENSE_WEIGHTS * blueprint.channels**2 * blueprint.cells
+            activations = DENSE_BYTES * batch_size * pixels * blueprint.channels * blueprint.cells
+            return WORKER_BASE_BYTES + activations + WEIGHT_BYTES * weights
         return (
             WORKER_BASE_BYTES
             + CELL_BYTES * batch_size * pixels * blueprint.channels * blueprint.cells

@@ -17,7 +17,7 @@ STAGE_COUNTS = (2, 3, 4)
 DEPTHS = ((0, 1, 2), (1, 2, 3), (1, 2, 3), (1, 2, 3))
 WIDTHS = (0.75, 1, 1.5)  # times the blueprint's channels, doubled at each stage
 BRANCHES = (light_branch, GatedBranch, basic_branch)
-ACTIVATIONS = (nn.SiLU, nn.GELU, nn.ReLU)
+ACTIVATIONS = (nn.Hardswish, nn.SiLU, nn.ReLU)  # the first is nearly SiLU, in a third of the time
 GRIDS = (1, 2, 4)
 FIRST_STAGE_GENE, GENES_PER_STAGE = 2, 2
 

@@ -19,8 +19,13 @@ def fp_better(step: Step) -> Tensor:
     return step.learn(step.logits(adversarial))
 
 
+def _projects(recipe: Recipe) -> bool:
+    """Noise beyond the ball only helps if it is not projected away."""
+    return (recipe.resolved.noise or 0) <= 1 if recipe.project is None else recipe.project
+
+
 def default_step_size(recipe: Recipe) -> float:
-    return 1.0 if recipe.method == "fp-better+" and (recipe.resolved.noise or 0) > 1 else 1.25
+    return 1.0 if recipe.method == "fp-better+" and not _projects(recipe) else 1.25
 
 
 def fp_better_plus(step: Step) -> Tensor:
@@ -30,10 +35,11 @@ def fp_better_plus(step: Step) -> Tensor:
     """
     noise, weight = step.recipe.noise or 0, step.recipe.logit_penalty or 0
     with step.sampler.subnetwork(step.sampler.draw(step.progress)):
+        if step.progress < step.recipe.clean_share:  # such a step needs no attack pass
+            return step.learn(step.logits(step.x))
         start = (step.x + step.noise(noise)).clamp_(0, 1)
         with nullcontext() if weight else frozen(step.model):
             before, gradient = step.gradient_at(start, retain_graph=bool(weight))
         moved = start + step.ascent(gradient, default_step_size(step.recipe))
-        # Noise beyond the ball only helps if it is not projected away.
-        after = step.logits(moved.clamp_(0, 1) if noise > 1 else step.project(moved))
+        after = step.logits(step.project(moved) if _projects(step.recipe) else moved.clamp_(0, 1))
     return step.learn(after, weight * F.mse_loss(after, before) if weight else 0)

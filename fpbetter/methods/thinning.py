@@ -13,6 +13,7 @@ from fpbetter.methods.single_step import adversarial_training, fgsm_rs
 from fpbetter.methods.step import Step
 
 ACTIVATIONS = {"relu", "relu_", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "elu"}
+ACTIVATIONS |= {"hardswish"}
 FIRST_DROPOUT, DROPOUT_ENDS = 0.5, 0.5
 DRAWS_AN_ACTIVATION = 8
 DENSE_SHARE, PRUNED_SHARE = 0.2, 0.8

@@ -13,6 +13,7 @@ from moras.nas.names import choose_architecture
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.results import ComparisonResult
+from moras.retraining.budget import FITTED
 from moras.retraining.costs import retraining_costs, stand_ins
 from moras.retraining.finishing import finish
 from moras.retraining.stage import Retraining

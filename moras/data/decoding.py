@@ -94,7 +94,8 @@ def _deep_values(image: Image.Image, path: str) -> NDArray[Any] | None:
     with Image.open(path) as again:
         tiles: Any = again.tile
         again.tile = [tile._replace(args=_other_byte_order(tile.args)) for tile in tiles]
-        return np.asarray(_upright(image)).astype(np.int32) * 256 + np.asarray(_upright(again))
+        high, low = (np.asarray(_upright(each), np.int32) for each in (image, again))
+        return high * 256 + low
 
 
 def _other_byte_order(args: Any) -> Any:

@@ -60,7 +60,7 @@ class Adapter(nn.Module):
         out: Any = self.model(
             x.to(self.quirks.dtype, copy=True, memory_format=torch.contiguous_format)
         )
-        scores = torch.atleast_1d(torch.as_tensor(_logits_in(out), device=x.device)).float()
+        scores: Tensor = torch.atleast_1d(torch.as_tensor(_logits_in(out), device=x.device)).float()
         if len(x) > 1 and len(scores) != len(x):
             raise RuntimeError(f"it gives {len(scores)} answers for {len(x)} images")
         return scores.reshape(len(x), -1)

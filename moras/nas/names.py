@@ -19,6 +19,7 @@ from moras.storage.folder import RUNS, RunFolder
 from search_spaces import find_architecture, find_space
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 
+SHIPPED = "the finalists shipped with moras"
 BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
 PAPER_NAMES = {
     "MORNet-cifar10": "MORNet-V1",
@@ -63,6 +64,8 @@ class NamedFinalist:
         if self.settings.get("table"):
             return {}
         names = names_in(SearchSettings, Scope.INHERITED)
+        if self.where == SHIPPED:  # they take the presets' skeleton
+            names.remove("skeleton")
         if self.settings["skeleton"] == "plain":
             names.add("method")  # the default method cannot train that skeleton
         with_data = names_in(SearchSettings, Scope.INHERITED_WITH_DATA)
@@ -83,7 +86,7 @@ def read_finalists(folder: Path) -> list[NamedFinalist]:
         recommended = max(finalists, key=lambda finalist: finalist.recommended)
     except (ValidationError, ValueError):
         raise InputError(f"{path} is damaged") from None
-    where = "the finalists shipped with moras" if shipped else str(folder)
+    where = SHIPPED if shipped else str(folder)
     settings, finished = read_json(folder / "settings.json"), not record or bool(record["finished"])
     base = record["base"] if record else {}
     chosen = {name for name, value in base.items() if settings.get(name) != value}

@@ -3,39 +3,109 @@
 They are chosen once and become settings of the folder, so a continued training stays exact.
 """
 
+import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fpbetter.training import epoch_sizes
+from moras.errors import InputError, RunError
+from moras.output import terminal
+from moras.settings.declarations import RetrainSettings
+from moras.settings.sources import Values
+from moras.training.adapting import suited_to_length
+from moras.training.planning import Setup
+from moras.training.probe import PROBED_STEPS, Probe, Timing
+from moras.training.sizes import narrowed
+from moras.training.spec import TrainSpec, recipe_of
+from moras.workers.pool import Failure, Pool, check_machine
+from search_spaces import Architecture
 
-FITTED = {"channels", "steps", "epochs", "validations", "crop"}
+FITTED = {"channels", "steps", "epochs", "validations", "crop", "shift", "noise"}
 WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
-# A network repays its width once it can train on this many images, times that width squared.
-IMAGES_FOR_A_WIDTH = 70
-PROBE_SHARE, MIN_PROBED_STEPS, MAX_PROBED_STEPS = 0.015, 4, 400
-VALIDATION_SHARE, ASSUMED_ROBUST_SHARE, MIN_STEPS = 0.03, 0.4, 20
+# 32 channels repay their cost from this many training images on, counting repeats.
+IMAGES_FOR_32_CHANNELS, IMAGES_EXPONENT = 90_000, 2.5
+TIME_EXPONENT = 1.6  # how a step grows with the width, until that width has been timed
+TIMED_SHARE, MIN_TIMED_STEPS, MAX_TIMED_STEPS = 0.012, 10, 300
+VALIDATION_SHARE, ASSUMED_ROBUST_SHARE = 0.03, 0.45
+MIN_STEPS = 20
+
+
+class _Stopwatch:
+    def __init__(self, pool: Pool, setup: Setup[RetrainSettings], spec: TrainSpec) -> None:
+        self.pool, self.settings, self.spec = pool, setup.settings, spec
+
+    def timed(self, width: int, steps: int = PROBED_STEPS) -> Timing:
+        spec = replace(self.spec, blueprint=replace(self.spec.blueprint, channels=width))
+        self.pool.submit(width, Probe(narrowed(spec, self.settings), steps))
+        timing: Timing | Failure = self.pool.next_result()[1]
+        if isinstance(timing, Failure):
+            raise RunError(f"a timed step failed: {timing.reason}")
+        return timing
+
+    def best_width(self, seconds: float, images: int | None) -> tuple[int, Timing]:
+        """The widest that can train on enough images, or on as many `images` as were asked for."""
+        timings: dict[int, Timing] = {}
+
+        def is_affordable(width: int) -> bool:
+            near = min(timings, key=lambda timed: abs(math.log(timed / width)))
+            step = timings[near].step * (width / near) ** TIME_EXPONENT
+            wanted = images or IMAGES_FOR_32_CHANNELS * (width / 32) ** IMAGES_EXPONENT
+            return bool(seconds / step * self.spec.recipe.batch_size >= wanted)
+
+        width = 32
+        while width not in timings:
+            timings[width] = self.timed(width)
+            width = max(filter(is_affordable, WIDTHS), default=WIDTHS[0])
+        return width, timings[width]
 
 
 def within_budget(
     setup: Setup[RetrainSettings], arch: Architecture, given: Values
 ) -> Setup[RetrainSettings]:
     """What the user has `given` is kept."""
-    settings, started = setup.settings, time.monotonic()
-    budget, is_fixed = settings.time_budget or 0, "channels" in given or not arch.genes
-    if is_fixed and "epochs" in given:
-        raise InputError("with both the width and --epochs given, --time-budget has nothing to set")
-    spec, hardware = setup.new_spec(arch), setup.context.hardware
+    settings, hardware = setup.settings, setup.context.hardware
+    budget, has_width = settings.time_budget or 0, "channels" in given or not arch.genes
+    if has_width and "epochs" in given:
+        raise InputError("with both the width and --epochs fixed, --time-budget has nothing to set")
+    spec = setup.new_spec(arch)
     allocation = hardware.allocate(setup.context.side_by_side, spec.bytes_needed)
-    terminal.note(f"Timing a few steps, for a budget of {terminal.duration(budget)}")
     with hardware.pool(allocation, setup.split.arrays()) as pool:
-        stopwatch = _Stopwatch(pool, spec, settings)
-        width = settings.channels
-        if not is_fixed:
-            fixed = settings.epochs * len(setup.split.train) if "epochs" in given else None
-            width = stopwatch.best_width(budget, fixed)
-        steps = PROBE_SHARE * budget / stopwatch.timed(width).step
-        timing = stopwatch.timed(width, min(int(steps), MAX_PROBED_STEPS), scores=True)
-    fitted = {"channels": width} | _schedule(setup, timing, budget - (time.monotonic() - started), given)
-    base = setup.base | {name: value for name, value in fitted.items() if name not in given}
-    kept = settings.model_dump() | fitted | {n: given[n] for n in FITTED & given.keys()}
-    return replace(setup, base=base, settings=checked(RetrainSettings, kept))
+        pool.submit("start", check_machine)  # the budget is not for starting Python
+        pool.next_result()
+        terminal.note(f"Timing a few steps, for a budget of {terminal.duration(budget)}")
+        stopwatch, deadline = _Stopwatch(pool, setup, spec), time.monotonic() + budget
+        if has_width:
+            width, timing = settings.channels, stopwatch.timed(settings.channels)
+        else:
+            images = settings.epochs * len(setup.split.train) if "epochs" in given else None
+            width, timing = stopwatch.best_width(budget, images)
+        if (steps := int(TIMED_SHARE * budget / timing.step)) > PROBED_STEPS / 2:
+            timing = stopwatch.timed(width, min(max(steps, MIN_TIMED_STEPS), MAX_TIMED_STEPS))
+    fitted = {"channels": width} | _length(setup, timing, deadline - time.monotonic(), given)
+    fitted = {name: value for name, value in fitted.items() if given.get(name) is None}
+    return replace(setup, base=setup.base | fitted, settings=settings.model_copy(update=fitted))
+
+
+def _length(setup: Setup[RetrainSettings], timing: Timing, seconds: float, given: Values) -> Values:
+    settings, split = setup.settings, setup.split
+    recipe = recipe_of(settings)
+    steps_per_epoch, _ = epoch_sizes(recipe, len(split.train))
+    step = timing.training(replace(recipe, epochs=1), len(split.train)) - timing.setup
+    step /= steps_per_epoch
+    attacks = ("clean", *recipe.validation_attacks)
+    validation = sum(timing.attack(name, len(split.val), ASSUMED_ROBUST_SHARE) for name in attacks)
+    affordable = max(1, int(VALIDATION_SHARE * seconds / (validation or math.inf)))
+    epochs = given.get("epochs") or math.ceil(seconds / step / steps_per_epoch)
+    suited: Values = {"validations": settings.validations}
+    if settings.method == "fp-better+":
+        suited |= suited_to_length(setup.base, epochs, split.train.image_shape)
+    validations = given.get("validations", min(affordable, suited["validations"] or affordable))
+    steps = int((seconds - timing.setup - validation * min(validations or epochs, epochs)) / step)
+    if "epochs" in given:
+        steps = settings.epochs * steps_per_epoch
+    elif steps < MIN_STEPS:
+        raise InputError(
+            f"that time allows under {MIN_STEPS} steps of {step:.2g} s here; raise --time-budget"
+        )
+    epochs = math.ceil(steps / steps_per_epoch)
+    return suited | {"steps": steps, "epochs": epochs, "validations": validations}

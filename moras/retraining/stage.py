@@ -18,6 +18,7 @@ from moras.evaluation.plan import Evaluation
 from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.targets import TargetModel
 from moras.output import terminal
+from moras.retraining.budget import within_budget
 from moras.settings.declarations import RetrainSettings
 from moras.settings.sources import Request
 from moras.storage.files import write_bytes, write_json
@@ -70,6 +71,8 @@ class Retraining(Setup[RetrainSettings]):
             terminal.note(
                 f"To meet the limits, {name} has {own.channels} channels and {own.cells} cells"
             )
+        elif setup.settings.time_budget and arch.genes:
+            terminal.note(f"For its time, {name} has {own.channels} channels")
         return cls(**vars(setup), spec=spec, name=name)
 
     @property

@@ -119,13 +119,14 @@ else:
 
 class Training(RecipeSettings):
     space: str = "darts"
-    """What genes describe: darts (32 genes), nb201 (6 genes), or your own as module:Class."""
+    """What genes describe: darts (32 genes), resnet, nb201, or your own as module:Class."""
     channels: Annotated[int, Field(ge=2, le=1024), Scope.SEARCH_ONLY] = 16
-    """Width of the first cells; it doubles at each reduction."""
+    """Width of the first stage; it doubles at each reduction."""
     cells: Annotated[int, Field(ge=1, le=200), Scope.SEARCH_ONLY] = 5
     """Number of cells. In the space darts, two of them are reductions."""
-    skeleton: Annotated[Literal["residual", "plain"], Scope.INHERITED] = "residual"
-    """residual gives each cell a shortcut, which fp-better needs; plain is the paper's."""
+    skeleton: Annotated[Literal["dense", "residual", "plain"], Scope.INHERITED] = "residual"
+    """dense sets the cells beside a fast trunk, residual only gives each a shortcut, and plain
+    is the paper's, in which FP-Better has nothing to skip."""
     stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 1
     """2 halves the images in the first layer, for about a quarter of the cost."""
     max_parameters: Annotated[Amount | None, Scope.INHERITED] = None

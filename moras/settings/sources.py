@@ -95,7 +95,7 @@ def section_of(kind: type[Settings]) -> Stage:
 
 
 def special_values(names: Sequence[str], kind: type[Settings], **chosen: str) -> Values:
-    """From the presets' tables for one method or space, such as [for_space.resnet]."""
+    """From the presets' tables for one method, skeleton or space, such as [for_space.resnet]."""
     values: Values = {}
     for layer in preset_layers(names):
         # As ever, a later preset's setting replaces an earlier one's.
@@ -178,7 +178,7 @@ def _read_file(path: Path) -> Values:
         raise InputError(f"cannot read config file {path}: {error}") from None
     settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
     others = ["presets", "rows", "source", "baselines"]
-    others += ["for_method", "for_space"] if path.is_relative_to(CONFIGS) else []
+    others += ["for_method", "for_skeleton", "for_space"] if path.is_relative_to(CONFIGS) else []
     values = known(content, [*settings, *SECTIONS, *others], str(path))
     for section in SECTIONS.keys() & values.keys():
         if section != "tune" or isinstance(values[section], dict):

@@ -13,6 +13,8 @@ MIN_SEARCH_STEPS, MIN_STEPS = 128, 640
 # Few validation images cannot tell many candidates apart.
 IMAGES_A_CANDIDATE, MIN_CANDIDATES = 40, 16
 UNEVEN_RATIO, MIN_STRIDED_SIDE, EPOCHS_THAT_OVERFIT = 1.5, 24, 10
+EPOCHS_A_VALIDATION, EPOCHS_THAT_COLLAPSE = 8, 20
+SHIFTS_FROM_EPOCH = {7: 1 / 32, 20: 1 / 16, 50: 1 / 8}  # as shares of an image's side
 
 
 def scaled_to_data(base: Values, given: Values, dataset: Dataset, section: Stage) -> Values:
@@ -24,19 +26,26 @@ def scaled_to_data(base: Values, given: Values, dataset: Dataset, section: Stage
         "train_images": min(base["train_images"] or len(rest), len(rest)),
         "batch_size": batch_size,
     }
-    if not dataset.own:
-        return sizes
-    sizes |= {"near_copies": True, "bit_depth": dataset.bit_depth}
-    if base["flip"] and "flip" not in given:
-        sizes["flip"] = dataset.may_be_mirrored
-    return sizes | _for_own_images(base | sizes, rest, section)
+    if dataset.own:
+        sizes |= {"near_copies": True, "bit_depth": dataset.bit_depth}
+        if base["flip"] and "flip" not in given:
+            sizes["flip"] = dataset.may_be_mirrored
+        sizes |= _for_own_images(base | sizes, rest, section)
+    if (values := base | sizes | given)["method"] == "fp-better+":
+        # Muon takes steps of one size, however noisy a small batch makes their direction.
+        scale = (batch_size / base["batch_size"]) ** (1 / 3)
+        sizes["learning_rate"] = round(base["learning_rate"] * scale, 4)
+        steps = batch_count(values["train_images"] or len(rest), values["batch_size"])
+        epochs = math.ceil(values["steps"] / steps) if values["steps"] else values["epochs"]
+        sizes |= suited_to_length(base, epochs, rest.image_shape)
+    return sizes
 
 
 def _for_own_images(base: Values, train: Labelled, section: Stage) -> Values:
     steps, counts = batch_count(len(train), base["batch_size"]), np.bincount(train.labels)
     searches = section == "search"
     epochs = max(base["epochs"], math.ceil((MIN_SEARCH_STEPS if searches else MIN_STEPS) / steps))
-    changes = {
+    changes: Values = {
         "epochs": epochs,
         "transfer_epochs": max(base["transfer_epochs"], math.ceil(MIN_SEARCH_STEPS / steps)),
         "balance": bool(counts.max() > UNEVEN_RATIO * counts.min()),
@@ -49,3 +58,17 @@ def _for_own_images(base: Values, train: Labelled, section: Stage) -> Values:
         affordable = max(MIN_CANDIDATES, len(train) // IMAGES_A_CANDIDATE)
         changes["budget"] = min(base["budget"], affordable)
     return changes
+
+
+def suited_to_length(base: Values, epochs: int, image_shape: tuple[int, ...]) -> Values:
+    """Shifts and noise slow a short training down, and keep a long one from overfitting."""
+    changes: Values = {}
+    if base["validations"]:
+        changes["validations"] = max(base["validations"], epochs // EPOCHS_A_VALIDATION)
+    if (side := min(image_shape[1:])) < MIN_STRIDED_SIDE:  # a pixel is much of so small an image
+        return changes
+    if epochs > EPOCHS_THAT_COLLAPSE:
+        changes["noise"] = None  # the method's own, which is wider
+    shares = [share for start, share in SHIFTS_FROM_EPOCH.items() if epochs > start]
+    shift = {"crop": True, "shift": round(max(shares) * side)} if shares else {"crop": False}
+    return changes | shift

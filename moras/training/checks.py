@@ -36,7 +36,8 @@ def check_names(settings: TrainingSettings, architecture: Architecture | None) -
     skips = f"{settings.method} skips residual branches, and"
     if lacks_branches(architecture):
         raise InputError(f"{skips} {architecture} has none; use --method fgsm-rs")
-    if settings.skeleton == "plain" and (architecture is None or architecture.genes):
+    has_cells = settings.space != "resnet"
+    if settings.skeleton == "plain" and has_cells and (architecture is None or architecture.genes):
         raise InputError(
             f"{skips} the plain skeleton has none; add --method fgsm-rs, or use --skeleton residual"
         )

@@ -130,12 +130,13 @@ class Setup(Generic[S]):
 
     def describe(self) -> str:
         settings, dataset, copies = self.settings, self.context.dataset, self.split.kept_out
+        length = f"{settings.steps:,} steps" if settings.steps else f"{settings.epochs} epoch(s)"
         line = (
             f"Preset {', '.join(self.presets)} on {self.context.hardware.device}; {dataset.name}, "
             f"{terminal.classes(dataset.classes)}, {settings.train_images:,} training and "
             f"{settings.val_images:,} validation images of "
             f"{terminal.size(self.split.train.image_shape)}; "
-            f"{settings.epochs} epoch(s) of {settings.method}"
+            f"{length} of {settings.method}"
         )
         if dataset.own and not settings.flip:
             line += ", without mirroring"
@@ -192,11 +193,14 @@ def resolve(
 def _suited(
     presets: Sequence[str], kind: type[S], values: Values, architecture: Architecture | None
 ) -> Values:
-    """What the presets say for this method and space. Whatever the user gave comes on top."""
+    """What the presets say for this method and network. Whatever the user gave comes on top."""
     with as_input_error():
         advised = dict(named_method(values["method"]).advised)
     method = method_for(architecture, values["method"])
-    own = special_values(presets, kind, method=method, space=values["space"]) | advised
+    chosen = {"method": method, "space": values["space"]}
+    if values["space"] == "darts" and (architecture is None or architecture.genes):
+        chosen["skeleton"] = values["skeleton"]  # only there does it change what a width costs
+    own = special_values(presets, kind, **chosen) | advised
     return as_json(kind, own if method == values["method"] else own | {"method": method})
 
 
