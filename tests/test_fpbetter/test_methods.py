@@ -291,3 +291,12 @@ def test_muon_evens_out_a_convolutions_step_and_leaves_the_rest_to_sgd():
     assert (step * gradient.flatten(1)).sum(1).lt(0).all()
     torch.testing.assert_close(conv.bias.detach(), old_bias - 0.1)
     assert zero.weight.any()
+
+
+def test_fp_better_plus_starts_with_single_clean_passes_and_then_ramps_up():
+    run = Watched("fp-better+", clean_share=0.2, ramp=0.4, noise=1, project=False)
+    (only,) = run.step(0, 0.1)
+    assert not only.any()
+    start, end = run.step(1, 0.3)
+    assert start.abs().max() == pytest.approx(EPSILON / 2, rel=0.01)
+    assert end.abs().max() == pytest.approx(EPSILON, rel=0.01)

@@ -275,3 +275,30 @@ def test_a_model_that_finds_a_rare_class_does_not_predict_one_class():
     assert validate(model, images, ["fgsm"], 0.1).unfit is None
     model[1].bias.data[0] = 9
     assert validate(model, images, ["fgsm"], 0.1).unfit == "predicts one class"
+
+
+def test_a_number_of_steps_cuts_the_last_epoch_short_and_ends_the_schedule(digits):
+    trainer, shares = Trainer(own_network(), digits[:640], replace(RECIPE, steps=23)), []
+    while not trainer.finished:
+        trainer.run_epoch(shares.append)
+    assert (len(trainer.history), len(shares), shares[-1]) == (3, 23, 1)
+    assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * (0.5 / 23) / 0.6)
+
+
+def test_only_validated_epochs_can_be_the_best(digits):
+    recipe = replace(RECIPE, epochs=5, validations=2)
+    history = train(own_network(), digits[256:], recipe, digits[:256])
+    assert [epoch.number for epoch in history if epoch.validation] == [3, 5]
+    assert best_epoch(history[:2]) is None
+
+
+def test_the_trapezoid_rises_holds_and_falls():
+    rates = map(Recipe(schedule="trapezoid", learning_rate=1).rate_at, (0.075, 0.2, 0.3, 0.65, 1))
+    assert list(rates) == pytest.approx([0.5, 1, 1, 0.5, 0])
+
+
+def test_a_shift_moves_an_image_by_at_most_that_many_pixels():
+    x = torch.zeros(200, 1, 32, 32)
+    x[:, :, 16, 16] = 1
+    rows = augment(x, crop=True, flip=False, shift=1).nonzero()[:, 2]
+    assert set(rows.tolist()) == {15, 16, 17}

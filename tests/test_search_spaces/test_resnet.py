@@ -5,6 +5,7 @@ import torch
 from fpbetter import SkippableBlock
 from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
 from search_spaces.folding import folded
+from search_spaces.kernels import HalvingConv
 from search_spaces.sizes import count_parameters
 
 SPACE = find_space("resnet")
@@ -70,3 +71,19 @@ def test_onnx_agrees_where_the_heads_grid_does_not_divide_the_map(architecture, 
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     (logits,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), model(x), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "size"), [(1, (8, 8)), (3, (6, 10))])
+def test_the_stems_gradients_equal_torchs_own(channels, size):
+    conv, x = HalvingConv(channels, 5), torch.randn(2, channels, *size, requires_grad=True)
+    outputs = conv(x), torch.nn.functional.conv2d(x, conv.weight, None, 2, 1)
+    ours, theirs = (torch.autograd.grad(out.sin().sum(), (x, conv.weight)) for out in outputs)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_folding_the_stem_changes_no_gradient():
+    model = build(Blueprint(Architecture(SPACE.default, space="resnet"), 7, 4, stem_stride=2))
+    x = torch.rand(8, 3, 16, 16, requires_grad=True)
+    model(x)  # moves BatchNorm's statistics
+    before = torch.autograd.grad(model.eval()(x).square().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(folded(model)(x).square().sum(), x), before)

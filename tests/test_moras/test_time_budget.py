@@ -1,0 +1,98 @@
+"""The sizes that fill a time budget, on a made-up machine, and the defaults around them."""
+
+from pathlib import Path
+
+import pytest
+from helpers import coloured_images, read, write_class_folders
+
+from moras.retraining.budget import _Stopwatch
+from moras.training.adapting import suited_to_length
+from moras.training.probe import Timing
+
+DIGITS = ["retrain", "--dataset", "digits", "--device", "cpu", "--attacks", "fgsm", "--no-checks"]
+
+
+@pytest.fixture
+def timed_widths(monkeypatch):
+    """A step takes 100 s at 32 channels, so that the real time of a test does not count."""
+    widths = []
+
+    def timed(self, width, steps=0):
+        widths.append(width)
+        return Timing(0, 100 * (width / 32) ** 1.5, (0, 0), (0, 0), 0, 0)
+
+    monkeypatch.setattr(_Stopwatch, "timed", timed)
+    return widths
+
+
+def test_the_steps_fill_the_budget_and_are_chosen_once(moras, timed_widths):
+    words = [*DIGITS, "--time-budget", "8m"]
+    moras(*words)
+    (path,) = Path("runs").glob("*/settings.json")
+    assert (read(path)["channels"], read(path)["steps"]) == (8, 38)
+    assert len(read(path.with_name("history.json"))) == 2
+    timed_widths.clear()
+    assert "2 of 2 epochs are done" in moras(*words).err
+    assert not timed_widths
+
+
+def test_more_time_buys_a_wider_network(moras, timed_widths):
+    said = [moras(*DIGITS, "--time-budget", time, "--dry-run").err for time in ("50h", "5000h")]
+    assert "has 32 channels" in said[0]
+    assert "has 96 channels" in said[1]
+
+
+def test_a_given_width_is_kept(moras, timed_widths):
+    moras(*DIGITS, "--time-budget", "2m", "--channels", 4, "--out", "m")
+    assert (read("m/settings.json")["channels"], read("m/settings.json")["steps"]) == (4, 27)
+
+
+def test_given_epochs_are_kept(moras, timed_widths):
+    moras(*DIGITS, "--time-budget", "20m", "--epochs", 1, "--out", "m")
+    assert (read("m/settings.json")["channels"], read("m/settings.json")["epochs"]) == (16, 1)
+
+
+def test_a_budget_that_cannot_work_leaves_nothing(moras, refused, timed_widths):
+    assert "raise --time-budget" in moras(*DIGITS, "--time-budget", "1m", code=2).err
+    assert "nothing to set" in refused(
+        *DIGITS, "--time-budget", "1h", "--channels", 8, "--epochs", 1
+    )
+    assert not list(Path().glob("runs/*"))
+
+
+def test_real_steps_are_timed(moras):
+    assert "Timing a few steps" in moras(*DIGITS, "--time-budget", "1h", "--dry-run").err
+
+
+@pytest.mark.parametrize(
+    ("epochs", "expected"),
+    [
+        (3, {"validations": 2, "crop": False}),
+        (9, {"validations": 2, "crop": True, "shift": 1}),
+        (80, {"validations": 10, "crop": True, "shift": 4, "noise": None}),
+    ],
+)
+def test_a_longer_training_gets_more_against_overfitting(epochs, expected):
+    assert suited_to_length({"validations": 2}, epochs, (3, 32, 32)) == expected
+
+
+def test_the_papers_method_and_skeleton_keep_their_own_defaults(moras):
+    write_class_folders(Path("images"), *coloured_images(30, 0, size=8))
+    words = ["--arch", "DARTS", "--skeleton", "residual", "--method", "fp-better", "--epochs", 2]
+    moras(
+        "retrain",
+        "--dataset",
+        "images",
+        "--device",
+        "cpu",
+        *words,
+        "--attacks",
+        "fgsm",
+        "--no-checks",
+        "--out",
+        "m",
+    )
+    used = read("m/model.json")["settings"] | read("m/model.json")["training"]
+    expected = {"channels": 16, "cells": 5, "schedule": "triangular", "learning_rate": 0.1}
+    expected |= {"optimizer": "sgd", "momentum": 0.9, "sampled_share": 0.75, "validations": 0}
+    assert used.items() >= expected.items()
