@@ -6,32 +6,62 @@ from torch import Tensor
 from fpbetter.attacks import Attack, Classifier, is_right, perturb, targeted_margin
 from fpbetter.threat import Threat
 
-TARGETS = 4
+TARGETS, TARGETS_OF_A_RETRY = 4, 9
 TOWARDS_A_TARGET = Attack(20, 2.0, random_start=False, loss=targeted_margin, decays=True)
+RETRY = Attack(30, 1.5, random_start=True, loss=targeted_margin, decays=True)
+FIRST_RETRIED_SHARE, MIN_RETRIED, WORTHWHILE_SHARE = 1 / 16, 8, 1 / 16
+GRADIENT_PASSES = TARGETS * TOWARDS_A_TARGET.steps + round(
+    FIRST_RETRIED_SHARE * TARGETS_OF_A_RETRY * RETRY.steps
+)
 
 
 def margin_attack(
     model: Classifier, x: Tensor, labels: Tensor, threat: Threat, batch_size: int
 ) -> Tensor:
-    """Aims at each of the likeliest wrong classes in turn, until an image is misclassified."""
+    """Aims at each of the likeliest wrong classes in turn, until an image is misclassified.
+
+    The images that came closest are then tried harder. If that pays, as it does on a collapsed
+    model, twice as many are, and so on.
+    """
 
     def logits_of(images: Tensor) -> Tensor:
         return torch.cat([model(batch) for batch in images.split(batch_size)])
 
-    rivals = logits_of(x).scatter(1, labels[:, None], -torch.inf)
-    adversarial, rows = x.clone(), torch.arange(len(x), device=x.device)
-    for targets in rivals.topk(min(TARGETS, rivals.shape[1] - 1)).indices.T:
-        adversarial[rows] = perturb(
+    def aim(rows: Tensor, targets: Tensor, attack: Attack) -> None:
+        """`targets` has a row for each image. All of them are attacked in one go."""
+        each, goals = rows.repeat_interleave(targets.shape[1]), targets.flatten()
+        tried = perturb(
             model,
-            x[rows],
-            labels[rows],
-            TOWARDS_A_TARGET,
+            x[each],
+            labels[each],
+            attack,
             threat,
             stop_when_fooled=True,
             batch_size=batch_size,
-            targets=targets[rows],
+            targets=goals,
         )
-        rows = rows[is_right(logits_of(adversarial[rows]), labels[rows])]
-        if not len(rows):
+        logits = logits_of(tried)
+        own = logits.gather(1, labels[each, None])[:, 0]
+        leads = own - logits.scatter(1, labels[each, None], -torch.inf).amax(1)
+        leads[~is_right(logits, labels[each])] = -torch.inf
+        least, best = leads.view(targets.shape).min(1)
+        adversarial[rows] = tried.unflatten(0, targets.shape)[torch.arange(len(rows)), best]
+        closest[rows] = torch.minimum(closest[rows], least)
+
+    def standing() -> Tensor:
+        return closest.argsort(stable=True)[int(closest.isneginf().sum()) :]
+
+    logits = logits_of(x).scatter(1, labels[:, None], -torch.inf)
+    rivals = logits.topk(min(TARGETS_OF_A_RETRY, logits.shape[1] - 1)).indices
+    # The smallest lead of each image's own class so far, which is -inf once it is misclassified.
+    adversarial, closest = x.clone(), torch.full((len(x),), torch.inf, device=x.device)
+    for targets in rivals[:, :TARGETS].split(1, dim=1):
+        if len(rows := standing()):
+            aim(rows, targets[rows], TOWARDS_A_TARGET)
+    count = max(MIN_RETRIED, int(FIRST_RETRIED_SHARE * len(standing())))
+    while len(rows := standing()[:count]):
+        aim(rows, rivals[rows], RETRY)
+        if closest[rows].isneginf().float().mean() < WORTHWHILE_SHARE:
             break
+        count *= 2
     return adversarial

@@ -21,7 +21,7 @@ from fpbetter.attacks import (
 )
 from fpbetter.autoattack import SQUARE_QUERIES, autoattack
 from fpbetter.images import AnyImages, Images
-from fpbetter.margin import TARGETS, TOWARDS_A_TARGET, margin_attack
+from fpbetter.margin import GRADIENT_PASSES, TARGETS, margin_attack
 from fpbetter.plugins import find_plugin, is_plugin
 from fpbetter.runtime import derive_seed, device_of, evaluating
 from fpbetter.threat import Threat, ThreatOrEpsilon
@@ -66,7 +66,7 @@ def passes(name: str) -> tuple[int, int]:
     if name in ("clean", "transfer", "substitute"):
         return (substitute.STEPS if name == "substitute" else 1), 0
     if name == "margin":
-        return 1 + TARGETS, TARGETS * TOWARDS_A_TARGET.steps
+        return 1 + TARGETS, GRADIENT_PASSES
     if queries := square_queries(name):
         return queries, 0
     return 1, named_attack(name).steps if is_signed(name) else 20  # a guess for the others
