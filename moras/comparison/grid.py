@@ -54,9 +54,7 @@ class Grid:
     @classmethod
     def read(cls, sources: Sources) -> "Grid":
         given = sources.request(CompareSettings, "compare").given
-        settings = checked(
-            CompareSettings, preset_values(sources.presets, CompareSettings, "compare") | given
-        )
+        settings = checked(CompareSettings, _preset_values(sources.presets) | given)
         axes = {name: getattr(settings, name) for name in ("arch", "method")}
         axes = {name: values for name, values in axes.items() if values}
         for name, values in _varied(settings.vary).items():
@@ -75,6 +73,14 @@ class Grid:
         common = {name: v for name, v in given.items() if name in COMMON and name not in axes}
         common.setdefault("checks", settings.checks)
         return cls(settings, common, list(rows.values()), seeds, source, listed)
+
+
+def _preset_values(presets: tuple[str, ...]) -> Values:
+    """Outside [compare], a preset's method is only the default of each training."""
+    values = preset_values(presets, CompareSettings, "compare")
+    if not any("method" in layer.get("compare", {}) for layer in preset_layers(presets)):
+        values.pop("method", None)
+    return values
 
 
 def _of_training(table: Any, where: str, *others: str) -> Values:

@@ -8,9 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fpbetter import Images, NonFiniteError, named_attack, outcomes, perturb, transfer_images
+from fpbetter import (
+    Images,
+    NonFiniteError,
+    Threat,
+    named_attack,
+    outcomes,
+    perturb,
+    transfer_images,
+)
 from fpbetter.attacks import ATTACKS
 from fpbetter.autoattack import autoattack_version
+from fpbetter.margin import margin_attack
 from fpbetter.runtime import seeded
 
 GRADIENT_ATTACKS = [*ATTACKS, "pgd-20"]
@@ -177,3 +186,13 @@ def test_attacks_work_where_gradients_are_off(trained, digits, mode):
     expected = outcomes(trained, digits[:32], ["pgd"], 0.1)["pgd"]
     with mode():
         assert torch.equal(outcomes(trained, digits[:32], ["pgd"], 0.1)["pgd"], expected)
+
+
+def test_the_margin_attack_finds_a_rival_that_is_not_among_the_likeliest():
+    def model(x):  # only the last class, which is the least likely, can catch up
+        rising = 20 * (x.flatten(1).mean(1, keepdim=True) - 0.5) - 1
+        return torch.cat([torch.linspace(0, -0.8, 9).expand(len(x), 9), rising], 1)
+
+    x, labels = torch.full((100, 1, 4, 4), 0.5), torch.zeros(100, dtype=torch.long)
+    attacked = margin_attack(model, x, labels, Threat("linf", 0.1), 64)
+    assert (model(attacked).argmax(1) == 9).all()

@@ -35,7 +35,7 @@ DIGITS = ["--dataset", "digits"]
         (["search", *DIGITS, "--val-images", "1437"], "--val-images 1437"),
         (["search", *DIGITS, "--out", ROOT / "cli.py" / "x"], "not a folder"),
         (["search", *DIGITS, "--ray", "local"], "ray"),
-        (["retrain"], "--arch"),
+        (["retrain", "--space", "nb201"], "--arch"),
         (["retrain", "--arch", "VGG"], "VGG"),
         (["retrain", "--arch", "MORNet-V1-99"], "MORNet-V1-99"),
         (["retrain", "--arch", "MORNet-digits-1"], "no finished search"),
@@ -78,7 +78,9 @@ def test_other_settings_on_a_finished_folder_change_nothing(
     before = snapshot(finished_search), snapshot(finished_model)
     assert "seed 0, not 1" in refused("search", *TINY_SEARCH, "--seed", 1, "--out", finished_search)
     assert "dataset digits, not cifar10" in refused("search", "--out", finished_search)
-    assert "channels 4, not 8" in refused("search", "--dataset", "digits", "--out", finished_search)
+    assert "channels 4, not 16" in refused(
+        "search", "--dataset", "digits", "--out", finished_search
+    )
     assert "mu 0.04" in refused("retrain", *TINY_RETRAIN, "--mu", 0.1, "--out", finished_model)
     assert "holds a model" in refused("search", *TINY_SEARCH, "--out", finished_model)
     assert "belongs to" in refused("evaluate", finished_model, "--out", finished_search)

@@ -102,7 +102,7 @@ def test_the_last_line_retrains_the_recommended_finalist(moras, finished_search)
     last = moras("search", *TINY_SEARCH, "--out", "my run's [b]folder").out.splitlines()[-1]
     label, program, *words = shlex.split(last)
     assert (label, program) == ("Next:", "moras")
-    moras(*words, *QUICK, "--out", "m")
+    moras(*words, *QUICK, "--no-checks", "--out", "m")
     (recommended,) = (f for f in read(finished_search / "finalists.json") if f["recommended"])
     assert read("m/model.json")["genes"] == recommended["genes"]
 
@@ -131,7 +131,7 @@ def test_the_shipped_finalists_serve_a_fresh_clone():
     found = find_finalist("MORNet-V1-4", None)
     assert found.where == "the finalists shipped with moras"
     assert found.finalist.genes == canonical(found.finalist.genes)
-    inherited = {"dataset": "cifar10", "epsilon": 8 / 255, "skeleton": "residual", "flip": True}
+    inherited = {"dataset": "cifar10", "epsilon": 8 / 255, "flip": True}
     assert found.inherited(None) == inherited
 
 
@@ -201,7 +201,7 @@ def test_run_retrains_and_evaluates_every_finalist(moras):
     assert sorted(genes) == sorted(finalist["genes"] for finalist in read("r/finalists.json"))
     for model in models:
         settings = read(model / "settings.json")
-        assert (settings["epochs"], settings["cells"], settings["channels"]) == (2, 1, 8)
+        assert (settings["epochs"], settings["cells"], settings["channels"]) == (2, 1, 16)
         assert read(model / "evaluation.json")["attack_images"] == {"pgd-3": 40}
     before = snapshot("r")
     moras("run", "--config", "r/settings.json", "--out", "r")

@@ -21,7 +21,7 @@ COMPARE = ["compare", *TINY, "--arch", "DARTS", "--epochs", 2, "--attacks", "fgs
 def change_presets(tmp_path, monkeypatch):
     def change():
         configs = Path(shutil.copytree(sources.CONFIGS, tmp_path / "configs"))
-        for name, line in (("demo", "p_min = 0.7\nmomentum = 0.8"), ("gpu", "noise = 1.5")):
+        for name, line in (("demo", "p_min = 0.7\nweight_decay = 0"), ("gpu", "noise = 1.5")):
             path = configs / f"{name}.toml"
             path.write_text(f"{line}\n{path.read_text()}")
         monkeypatch.setattr(sources, "CONFIGS", configs)
@@ -42,7 +42,7 @@ def test_a_seed_added_under_a_changed_preset_trains_like_the_others(moras, chang
     change_presets()
     moras(*COMPARE, "--train-images", 256, "--seeds", "0,1")
     recipes = list(map(read, Path("runs").glob("*/models/*/settings.json")))
-    assert [(recipe["p_min"], recipe["momentum"]) for recipe in recipes] == [(0.5, 0.9)] * 2
+    assert [(recipe["p_min"], recipe["weight_decay"]) for recipe in recipes] == [(0.5, 5e-4)] * 2
 
 
 def test_a_folder_is_not_taken_for_one_with_other_settings(moras):

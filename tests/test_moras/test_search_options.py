@@ -95,7 +95,7 @@ def test_a_bad_table_is_refused_with_the_cause(content, cause, refused):
         (["search", *QUICK, "--max-parameters", 100], "smallest network has"),
         (["search", *QUICK, "--max-flops", "1k"], "over --max-flops 1,000"),
         (["search", *QUICK, "--max-flops", "lots"], "such as 50000"),
-        (["search", *QUICK, "--max-parameters", "2k", "--start-from", "RACL"], "RACL has"),
+        (["search", *QUICK, "--max-parameters", "8k", "--start-from", "RACL"], "RACL has"),
         (["search", *QUICK, "--start-from", "DARTS,RACL", "--budget", 1], "more than --budget"),
         (["search", *QUICK, "--start-from", "runs/absent"], "not a search with finalists"),
         (["search", *QUICK, "--start-from", "ResNet-18"], "not of the space darts"),
@@ -108,7 +108,16 @@ def test_impossible_searches_are_refused_before_any_work(words, cause, refused, 
 
 
 def test_candidates_keep_within_both_limits(moras):
-    limits = ["--max-parameters", "2.5k", "--max-flops", "70k", "--budget", 3]
+    limits = [
+        "--max-parameters",
+        "2.5k",
+        "--max-flops",
+        "70k",
+        "--budget",
+        3,
+        "--skeleton",
+        "residual",
+    ]
     moras("search", *QUICK, *limits, "--out", "s")
     for line in candidates("s"):
         model = build(Blueprint(Architecture(tuple(line["genes"])), 10, 4, 2, mean=(0,), std=(1,)))

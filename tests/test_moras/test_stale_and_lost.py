@@ -118,12 +118,12 @@ def test_a_finalist_comes_from_the_search_of_its_data_with_its_choices(moras, re
 
 
 def test_a_run_delivers_a_model_within_its_limits_even_when_stopped(moras):
-    limits = ["--max-parameters", "4k", "--max-flops", "150k", "--baselines", "RACL"]
+    limits = ["--max-parameters", "12k", "--max-flops", "150k", "--baselines", "RACL"]
     second = ["--retrain.epochs", 2, "--retrain.attacks", "fgsm", "--no-checks", "--out", "r"]
     moras("run", *TINY, *QUICK, "--budget", 1, *limits, *second)
     for path in Path("r/models").iterdir():
         assert (
-            1000 < count_parameters(load(path)) == read(path / "model.json")["parameters"] <= 4000
+            1000 < count_parameters(load(path)) == read(path / "model.json")["parameters"] <= 12_000
         )
         assert count_flops(load(path), (1, 8, 8)) <= 150_000
     entries = read("r/models.json")

@@ -48,7 +48,7 @@ def test_a_tuning_stopped_halfway_ends_with_the_same_trials(moras, monkeypatch):
         moras(*words, "--workers", 2, "--out", "b", code=1)
     assert "3 of 6 trials are done" in moras(*words, "--workers", 2, "--out", "b").err
     assert trials("a") == trials("b")
-    assert trials("a")[0]["params"] == {"mu": 0.04, "p_min": 0.5, "learning_rate": 0.2}
+    assert trials("a")[0]["params"] == {"mu": 0.04, "p_min": 0.5, "learning_rate": 0.14}
     stored = optuna.load_study(study_name=None, storage="sqlite:///b/study.db").trials
     assert [(t.params, t.value) for t in stored] == [(t["params"], t["value"]) for t in trials("a")]
     assert len({trial.params["mu"] for trial in stored}) == 6
@@ -221,3 +221,9 @@ def test_text_stays_text_in_every_format():
     assert as_csv([{"name": "=1+1", "score": -1.5}]) == "name,score\n'=1+1,-1.5\n"
     assert r"a\|b\_c \& \\input{x} \<b\>" in as_markdown(rows, [])
     assert r"\& \textbackslash{}input\{x\}" in as_latex(rows, [])
+
+
+@pytest.mark.parametrize("preset", ["demo", "cpu", "gpu", "fp-better"])
+def test_a_presets_default_method_is_no_choice_of_the_comparison(preset):
+    (row,) = Grid.read(Sources.read([preset], {"arch": "VGG-19-BN"})).rows
+    assert row.settings == {"arch": "VGG-19-BN"}

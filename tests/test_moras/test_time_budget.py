@@ -61,7 +61,10 @@ def test_a_budget_that_cannot_work_leaves_nothing(moras, refused, timed_widths):
 
 
 def test_real_steps_are_timed(moras):
-    assert "Timing a few steps" in moras(*DIGITS, "--time-budget", "1h", "--dry-run").err
+    assert (
+        "Timing a few steps"
+        in moras(*DIGITS, "--time-budget", "1m", "--channels", 4, "--dry-run").err
+    )
 
 
 @pytest.mark.parametrize(
