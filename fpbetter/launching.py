@@ -75,6 +75,8 @@ def faster_forwards(blocks: Sequence[SkippableBlock], kernels: str) -> dict[nn.M
     if kernels == "compiled":
         config = torch._dynamo.config
         config.recompile_limit = config.accumulated_recompile_limit = MAX_COMPILATIONS
+        # Otherwise torch 2.10 and 2.11 reuse the attack's graph, and the branches never learn.
+        config.skip_tensor_guards_with_matching_dict_tags = False
         return {branch: torch.compile(_Original(branch), dynamic=False) for branch in branches}
     return {}
 

@@ -76,7 +76,7 @@ class Recipe:
     precision: Literal["auto", "fp32"] = "auto"
     """auto trains in bf16 where the processor has it. Scoring is always in fp32."""
     kernels: Literal["eager", "graphs", "compiled"] = "eager"
-    """Train each block as CUDA graphs, or compiled. Neither has ever run on a GPU."""
+    """Train each block as CUDA graphs, or compiled. Neither has been timed on a GPU."""
     optimizer: Literal["sgd", "muon"] | None = None
     """muon orthogonalises the convolutions' steps. Default: muon for fp-better+, and else sgd."""
     averaging: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -97,6 +97,8 @@ class Recipe:
     """Train for this many steps instead of whole epochs."""
     validations: Annotated[int, Field(ge=0)] = 0
     """Validate only this many epochs, evenly spaced up to the last. 0 validates every epoch."""
+    clean_weight: Annotated[float, Field(ge=0)] = 0.0
+    """The best epoch has the highest accuracy under PGD-10 plus this times its clean accuracy."""
 
     @cached_property
     def resolved(self) -> "Recipe":

@@ -144,7 +144,7 @@ class Trainer:
             last = self.history[-1]
             self.sampler.adapt(loss_fell=loss < last.loss, accuracy_rose=accuracy > last.accuracy)
         self.history.append(epoch)
-        if epoch is best_epoch(self.history):
+        if epoch is best_epoch(self.history, self.recipe.clean_weight):
             self.best_weights = copied(self.result.state_dict())
         return epoch
 
@@ -246,13 +246,15 @@ def is_validated(number: int, epochs: int, validations: int) -> bool:
     return not validations or number * validations // epochs > (number - 1) * validations // epochs
 
 
-def best_epoch(history: list[Epoch]) -> Epoch | None:
+def best_epoch(history: list[Epoch], clean_weight: float = 0) -> Epoch | None:
     """The fit epoch with the best validation PGD-10, then clean, accuracy; the later of equals."""
-    return max(
-        (epoch for epoch in reversed(history) if epoch.eligible and not epoch.unfit),
-        key=lambda epoch: [epoch.validation.get(name, 0) for name in ("pgd-10", "clean")],
-        default=None,
-    )
+
+    def merit(epoch: Epoch) -> tuple[float, float]:
+        robust, clean = (epoch.validation.get(name, 0) for name in ("pgd-10", "clean"))
+        return robust + clean_weight * clean, clean
+
+    fit = (epoch for epoch in reversed(history) if epoch.eligible and not epoch.unfit)
+    return max(fit, key=merit, default=None)
 
 
 def train(

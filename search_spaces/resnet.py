@@ -19,6 +19,8 @@ WIDTHS = (0.75, 1, 1.5)  # times the blueprint's channels, doubled at each stage
 BRANCHES = (light_branch, GatedBranch, basic_branch)
 ACTIVATIONS = (nn.Hardswish, nn.SiLU, nn.ReLU)  # the first is nearly SiLU, in a third of the time
 GRIDS = (1, 2, 4)
+# A GPU has time for a long training, in which depth pays.
+DEEP = (0, 1, 1, 1, 1, 1, 1, 1, 0, 0, 2, 0, 2)
 FIRST_STAGE_GENE, GENES_PER_STAGE = 2, 2
 
 

@@ -32,12 +32,16 @@ from moras.training.checks import check_contrast
 from moras.training.model import StoredModel, read_card
 from moras.training.planning import Context
 from moras.workers.pool import Failure
+from search_spaces import Architecture
+from search_spaces.resnet import DEEP
 
 
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
     architecture, name, request = choose_architecture(request, search)
     context = Context.open(request.given)
+    if name == "default-resnet" and "gpu" in context.presets(request):
+        architecture, name = Architecture(DEEP, space="resnet"), "deep-resnet"
     retraining = Retraining.plan(architecture, name, request, context, out)
 
     def run() -> ModelResult:

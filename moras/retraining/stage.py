@@ -97,7 +97,7 @@ class Retraining(Setup[RetrainSettings]):
         tensors, values = unpack(self.checkpoint_path.read_bytes())
         path, history = self.folder.path, [Epoch(**epoch) for epoch in values["history"]]
         write_json(path / "history.json", [_as_json(epoch) for epoch in history])
-        best = best_epoch(history)
+        best = best_epoch(history, self.spec.recipe.clean_weight)
         if best is None:
             return f"no epoch gave a fit model (the last: {history[-1].unfit})"
         for group, file_name in WEIGHT_FILES.items():

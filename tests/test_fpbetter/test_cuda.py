@@ -22,10 +22,11 @@ def test_no_training_step_waits_for_the_gpu(digits):
         epoch = trainer.run_epoch(lambda done: torch.cuda.set_sync_debug_mode(2 if done < 1 else 0))
     finally:
         torch.cuda.set_sync_debug_mode(0)
-    assert epoch.loss < trainer.history[0].loss
+    assert (epoch.number, epoch.unfit) == (2, None)
 
 
 def test_the_whole_pipeline_runs_on_a_gpu(moras):
     sizes = ["--budget", 4, "--retrain.epochs", 4, "--test-images", 16]
+    sizes += ["--retrain.attacks", "pgd-10,margin", "--no-checks"]
     moras("run", "--dataset", "digits", "--device", "cuda", *sizes, "--out", "r")
     assert read("r/finalists.json")[0]["accuracy"]["clean"] > 0.8

@@ -302,3 +302,9 @@ def test_a_shift_moves_an_image_by_at_most_that_many_pixels():
     x[:, :, 16, 16] = 1
     rows = augment(x, crop=True, flip=False, shift=1).nonzero()[:, 2]
     assert set(rows.tolist()) == {15, 16, 17}
+
+
+def test_a_hair_of_robustness_need_not_outweigh_much_clean_accuracy():
+    scores = [{"clean": 0.7825, "pgd-10": 0.516}, {"clean": 0.819, "pgd-10": 0.5135}]
+    history = [Epoch(i + 1, 1, 0.5, 0.5, 1, own, None) for i, own in enumerate(scores)]
+    assert [best_epoch(history, weight).number for weight in (0, 0.4)] == [1, 2]

@@ -99,3 +99,8 @@ def test_the_papers_method_and_skeleton_keep_their_own_defaults(moras):
     expected = {"channels": 16, "cells": 5, "schedule": "triangular", "learning_rate": 0.1}
     expected |= {"optimizer": "sgd", "momentum": 0.9, "sampled_share": 0.75, "validations": 0}
     assert used.items() >= expected.items()
+
+
+def test_the_gpu_preset_has_a_deeper_default_network(moras):
+    said = moras(*DIGITS, "--config", "gpu", "--channels", 4, "--dry-run").out
+    assert "0,1,1,1,1,1,1,1,0,0,2,0,2" in said
