@@ -132,7 +132,8 @@ class Recipe:
         return Threat("linf", self.epsilon)
 
     def threat_at(self, progress: float) -> Threat:
-        start, end = self.clean_share, self.resolved.ramp or 0
+        start = self.clean_share if self.method == "fp-better+" else 0
+        end = self.resolved.ramp or 0
         if progress >= end or end <= start:
             return self.threat
         return self.threat.scaled(max(0, progress - start) / (end - start))

@@ -8,7 +8,7 @@ from moras.commands.report import reporting, write_report
 from moras.nas.archive import Archive
 from moras.nas.calibration import STATISTICS_FILE, Calibration
 from moras.nas.costs import calibration_cost, search_costs
-from moras.nas.names import choose_architecture
+from moras.nas.names import choose_architecture, for_presets
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.pipeline.leaderboard import read_leaderboard
@@ -82,7 +82,9 @@ def plan_tune(sources: Sources, out: Path | None, search: Path | None) -> Plan[T
 
     request = sources.request(TuneSettings, "tune")
     architecture, name, request = choose_architecture(request, search)
-    tuning = Tuning.plan(architecture, name, request, Context.open(request.given), out)
+    context = Context.open(request.given)
+    architecture, name = for_presets(architecture, name, request, context.presets(request))
+    tuning = Tuning.plan(architecture, name, request, context, out)
 
     def run() -> TuningResult:
         with tuning.claimed(), reporting(tuning.folder.path):

@@ -18,7 +18,7 @@ from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.stage import evaluate_all
 from moras.evaluation.store import check_destination
 from moras.evaluation.targets import TargetModel, carried_settings, context_for
-from moras.nas.names import choose_architecture
+from moras.nas.names import choose_architecture, for_presets
 from moras.output import terminal
 from moras.results import EvaluationResult, ModelResult
 from moras.retraining.costs import retraining_costs
@@ -32,16 +32,13 @@ from moras.training.checks import check_contrast
 from moras.training.model import StoredModel, read_card
 from moras.training.planning import Context
 from moras.workers.pool import Failure
-from search_spaces import Architecture
-from search_spaces.resnet import DEEP
 
 
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
     architecture, name, request = choose_architecture(request, search)
     context = Context.open(request.given)
-    if name == "default-resnet" and "gpu" in context.presets(request):
-        architecture, name = Architecture(DEEP, space="resnet"), "deep-resnet"
+    architecture, name = for_presets(architecture, name, request, context.presets(request))
     retraining = Retraining.plan(architecture, name, request, context, out)
 
     def run() -> ModelResult:

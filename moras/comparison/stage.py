@@ -13,7 +13,6 @@ from moras.nas.names import choose_architecture
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.results import ComparisonResult
-from moras.retraining.budget import FITTED
 from moras.retraining.costs import retraining_costs, stand_ins
 from moras.retraining.finishing import finish
 from moras.retraining.stage import Retraining
@@ -25,7 +24,7 @@ from moras.settings.declarations import (
     Training,
 )
 from moras.settings.scopes import Scope, names_in
-from moras.settings.sources import Request, Sources, Values, as_json, checked
+from moras.settings.sources import FITTED, Request, Sources, Values, as_json, checked
 from moras.storage.files import read_json
 from moras.storage.folder import Origin, RunFolder, binding
 from moras.training.costs import Estimate

@@ -18,9 +18,11 @@ from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
 from search_spaces import find_architecture, find_space
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
+from search_spaces.resnet import DEEP, ResNet
 
 SHIPPED = "the finalists shipped with moras"
 BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
+RESNETS = {"default-resnet": ResNet.default, "deep-resnet": DEEP}
 PAPER_NAMES = {
     "MORNet-cifar10": "MORNet-V1",
     "MORNet-cifar100": "MORNet-V2",
@@ -122,6 +124,8 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
             if not (genes := find_space(space).default):
                 raise InputError(f"the space {space} has no default network; give --arch")
         return Architecture(genes, space=space), f"default-{space.rpartition(':')[2]}", request
+    if (name := text.lower()) in RESNETS:
+        return Architecture(RESNETS[name], space="resnet"), name, request
     if not is_finalist_name(text):
         if search:
             raise InputError(f"--from looks up a finalist's name, and {text!r} is not one")
@@ -140,6 +144,15 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
         terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
     inherited = found.inherited(request.given.get("dataset"))
     return found.architecture, finalist.name, request.over(inherited)
+
+
+def for_presets(
+    architecture: Architecture, name: str, request: Request, presets: tuple[str, ...]
+) -> tuple[Architecture, str]:
+    """Unless the user chose a network, the gpu preset takes a deeper one."""
+    if name == "default-resnet" and not request.given.get("arch") and "gpu" in presets:
+        return Architecture(DEEP, space="resnet"), "deep-resnet"
+    return architecture, name
 
 
 def _latest_search(wanted_family: str, given: Values) -> Path | None:

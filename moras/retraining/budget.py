@@ -20,14 +20,13 @@ from moras.training.spec import TrainSpec, recipe_of
 from moras.workers.pool import Failure, Pool, check_machine
 from search_spaces import Architecture
 
-FITTED = {"channels", "steps", "epochs", "validations", "crop", "shift", "noise"}
 WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 # 32 channels repay their cost from this many training images on, counting repeats.
 IMAGES_FOR_32_CHANNELS, IMAGES_EXPONENT = 90_000, 2.5
 TIME_EXPONENT = 1.6  # how a step grows with the width, until that width has been timed
 TIMED_SHARE, MIN_TIMED_STEPS, MAX_TIMED_STEPS = 0.012, 10, 300
 VALIDATION_SHARE, ASSUMED_ROBUST_SHARE = 0.03, 0.45
-MIN_STEPS = 20
+MIN_STEPS, TOLERANCE = 20, 0.15
 
 
 class _Stopwatch:
@@ -102,10 +101,16 @@ def _length(setup: Setup[RetrainSettings], timing: Timing, seconds: float, given
     validations = given.get("validations", min(affordable, suited["validations"] or affordable))
     steps = int((seconds - timing.setup - validation * min(validations or epochs, epochs)) / step)
     if "epochs" in given:
-        steps = settings.epochs * steps_per_epoch
+        if (wanted := settings.epochs * steps_per_epoch) > (1 + TOLERANCE) * steps:
+            needed = terminal.duration(wanted * step)
+            raise InputError(
+                f"those epochs take {needed} here; raise --time-budget, or drop --epochs"
+            )
+        steps = wanted
     elif steps < MIN_STEPS:
         raise InputError(
             f"that time allows under {MIN_STEPS} steps of {step:.2g} s here; raise --time-budget"
         )
     epochs = math.ceil(steps / steps_per_epoch)
+    suited |= {"crop": True} if given.get("shift") else {}
     return suited | {"steps": steps, "epochs": epochs, "validations": validations}

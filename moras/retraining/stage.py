@@ -14,6 +14,7 @@ from fpbetter.plugins import is_plugin
 from fpbetter.state import Tensors, tensor_group, unpack
 from fpbetter.training import DIVERGED, best_epoch
 from moras.data import Labelled
+from moras.errors import InputError
 from moras.evaluation.plan import Evaluation
 from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.targets import TargetModel
@@ -61,6 +62,8 @@ class Retraining(Setup[RetrainSettings]):
         setup = resolve(RetrainSettings, request, folder, context, arch)
         scored = setup.split.val if setup.settings.split == "val" else setup.context.dataset.test
         check_evaluation(setup.settings, request.given, scored, context.dataset.classes)
+        if setup.settings.time_budget and request.given.keys() & {"steps", "channels"} == {"steps"}:
+            raise InputError("give --steps or --time-budget, not both")
         if setup.settings.time_budget and not setup.settings.steps:
             setup = within_budget(setup, arch, request.given)
         folder.check(setup.origin())

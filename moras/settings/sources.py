@@ -25,6 +25,9 @@ SECTIONS = {name: COMMANDS[name] for name in get_args(Stage)}
 _IN_WHEEL = Path(__file__).parents[1] / "presets"
 CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
 
+# What a time budget chooses. A later budget replaces these in a stored settings.json.
+FITTED = {"channels", "steps", "epochs", "validations", "crop", "shift", "noise"}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -62,7 +65,10 @@ class Sources:
         """`shared` limits which settings outside the section's own table apply."""
         given: Values = {}
         for layer in self.layers:
-            given |= _select(layer, kind, section, shared)
+            own = _select(layer, kind, section, shared)
+            if own.get("time_budget") and given.get("time_budget") and given.get("steps"):
+                given = {name: value for name, value in given.items() if name not in FITTED}
+            given |= own
         # A preset's data set counts as given: it is needed before the rest is resolved.
         given = preset_values(self.presets, kind, section, only={"dataset"}) | given
         return Request(self.presets, checked(kind, given).model_dump(include=set(given)))
@@ -102,10 +108,16 @@ def special_values(names: Sequence[str], kind: type[Settings], **chosen: str) ->
         values = {
             n: v for n, v in values.items() if n not in _select(layer, kind, section_of(kind))
         }
-        for setting, value in chosen.items():
-            table = layer.get(f"for_{setting}", {}).get(value, {})
+        for table in _tables_for(layer, chosen):
             values |= _select(table, kind, section_of(kind))
     return values
+
+
+def _tables_for(layer: Values, chosen: dict[str, str]) -> list[Values]:
+    """One table inside another applies where both do."""
+    tables = [layer.get(f"for_{setting}", {}).get(value) for setting, value in chosen.items()]
+    own = [table for table in tables if table]
+    return own + [inner for table in own for inner in _tables_for(table, chosen)]
 
 
 def default_preset(dataset: str, device: str) -> str:

@@ -38,7 +38,7 @@ def scaled_to_data(base: Values, given: Values, dataset: Dataset, section: Stage
         steps = batch_count(values["train_images"] or len(rest), values["batch_size"])
         epochs = math.ceil(values["steps"] / steps) if values["steps"] else values["epochs"]
         sizes |= suited_to_length(base, epochs, rest.image_shape)
-    return sizes
+    return sizes | ({"crop": True} if given.get("shift") else {})
 
 
 def _for_own_images(base: Values, train: Labelled, section: Stage) -> Values:

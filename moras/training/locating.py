@@ -52,7 +52,8 @@ def find_stored(
         if record["presets"] != presets or any(record["settings"][n] != meant[n] for n in also):
             continue
         # Sizes that a time budget chose are in the base, as if a preset had given them.
-        if record.get("code") not in (None, code) or (meant.get("time_budget") and not ignoring):
+        is_fitted = meant.get("time_budget") and context.parent == RUNS
+        if record.get("code") not in (None, code) or is_fitted:
             continue
         found = {n: v for n, v in differences(kind, record, meant).items() if n != ignoring}
         if not found:

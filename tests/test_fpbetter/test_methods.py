@@ -294,7 +294,8 @@ def test_muon_evens_out_a_convolutions_step_and_leaves_the_rest_to_sgd():
 
 
 def test_fp_better_plus_starts_with_single_clean_passes_and_then_ramps_up():
-    run = Watched("fp-better+", clean_share=0.2, ramp=0.4, noise=1, project=False, step_size=1)
+    run = Watched("fp-better+", clean_share=0.2, ramp=0.4, noise=1, project=False)
+    run.recipe = replace(run.recipe, method="fp-better+")
     (only,) = run.step(0, 0.1)
     assert not only.any()
     start, end = run.step(1, 0.3)

@@ -6,6 +6,8 @@ import pytest
 from helpers import coloured_images, read, write_class_folders
 
 from moras.retraining.budget import _Stopwatch
+from moras.settings.declarations import RetrainSettings
+from moras.settings.sources import preset_values, special_values
 from moras.training.adapting import suited_to_length
 from moras.training.probe import Timing
 
@@ -104,3 +106,39 @@ def test_the_papers_method_and_skeleton_keep_their_own_defaults(moras):
 def test_the_gpu_preset_has_a_deeper_default_network(moras):
     said = moras(*DIGITS, "--config", "gpu", "--channels", 4, "--dry-run").out
     assert "0,1,1,1,1,1,1,1,0,0,2,0,2" in said
+
+
+def test_a_comparison_with_a_budget_repeats_no_training(moras, timed_widths):
+    words = [
+        "compare",
+        *DIGITS[1:],
+        "--arch",
+        "default-resnet",
+        "--time-budget",
+        "8m",
+        "--out",
+        "c",
+    ]
+    for seeds in ("0,1", "0,1", "0,1,2"):
+        moras(*words, "--seeds", seeds)
+    assert len(list(Path("c/models").iterdir())) == 3
+
+
+def test_a_new_budget_replaces_the_sizes_in_stored_settings(moras, timed_widths):
+    moras(*DIGITS, "--time-budget", "8m", "--out", "m")
+    moras("retrain", "--config", "m/settings.json", "--time-budget", "16m", "--out", "n")
+    assert read("n/settings.json")["steps"] == 76
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--epochs", "those epochs take"), ("--steps", "not both")]
+)
+def test_a_length_that_contradicts_the_budget_is_refused(moras, timed_widths, flag, cause):
+    assert cause in moras(*DIGITS, "--time-budget", "8m", flag, 100, code=2).err
+
+
+@pytest.mark.parametrize(("method", "share"), [("fp-better+", 0), ("fp-better", 0.75)])
+def test_the_papers_method_always_skips_blocks(method, share):
+    values = preset_values(["cpu"], RetrainSettings, "retrain")
+    values |= special_values(["cpu"], RetrainSettings, method=method, space="resnet")
+    assert values["sampled_share"] == share
