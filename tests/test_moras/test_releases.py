@@ -17,7 +17,7 @@ from moras.settings.declarations import COMMANDS
 from moras.settings.sources import Sources, preset_names, preset_values
 from moras.storage.files import FORMAT
 
-STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)][:1]
+STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)]
 PINNED = read(ROOT / "tests/stored/paper-presets.json")
 
 
