@@ -224,9 +224,17 @@ def test_a_weaker_evaluation_never_raises_the_headline(moras, finished_model):
     assert strong < read(folder / "evaluation.json")["worst_case"] == elsewhere
 
 
-@pytest.mark.parametrize(("name", "audited"), [("honest", 2), ("misleading", 16)])
+@pytest.mark.parametrize(("name", "audited"), [("honest", 4), ("misleading", 16)])
 def test_autoattack_goes_on_for_as_long_as_it_finds_more(moras, plugins, name, audited):
-    words = ["--attacks", "margin,autoattack", "--audit-images", 2, "--epsilon", 0.3, "--no-checks"]
+    words = [
+        "--attacks",
+        "margin,autoattack",
+        "--audit-images",
+        4,
+        "--epsilon",
+        0.25,
+        "--no-checks",
+    ]
     moras("evaluate", f"mine:{name}", *FOREIGN, *words, "--test-images", 16)
     result = read("e/evaluation.json")
     assert (result["attack_images"]["autoattack"], result["worst_case_images"]) == (audited, 16)

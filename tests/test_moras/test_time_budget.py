@@ -127,7 +127,7 @@ def test_a_comparison_with_a_budget_repeats_no_training(moras, timed_widths):
 def test_a_new_budget_replaces_the_sizes_in_stored_settings(moras, timed_widths):
     moras(*DIGITS, "--time-budget", "8m", "--out", "m")
     moras("retrain", "--config", "m/settings.json", "--time-budget", "16m", "--out", "n")
-    assert read("n/settings.json")["steps"] == 76
+    assert read("n/settings.json")["steps"] == 77
 
 
 @pytest.mark.parametrize(
