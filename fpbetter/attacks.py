@@ -29,7 +29,7 @@ def is_right(logits: Tensor, labels: Tensor) -> Tensor:
     return require_finite(logits).argmax(1) == labels
 
 
-def _leads_of_rivals(logits: Tensor, labels: Tensor) -> Tensor:
+def leads_of_rivals(logits: Tensor, labels: Tensor) -> Tensor:
     true = labels[:, None]
     return (logits - logits.gather(1, true)).scatter(1, true, -torch.inf)
 
@@ -39,11 +39,11 @@ def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
 
     Unlike that gradient, this one does not round to zero when the model is very confident.
     """
-    return _leads_of_rivals(logits, labels).logsumexp(1).sum()
+    return leads_of_rivals(logits, labels).logsumexp(1).sum()
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
-    return _leads_of_rivals(logits, labels).amax(1).sum()
+    return leads_of_rivals(logits, labels).amax(1).sum()
 
 
 def targeted_margin(logits: Tensor, pairs: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fpbetter.attacks import Attack, Classifier, is_right, perturb, targeted_margin
+from fpbetter.attacks import Attack, Classifier, is_right, leads_of_rivals, perturb, targeted_margin
 from fpbetter.threat import Threat
 
 TARGETS, TARGETS_OF_A_RETRY = 4, 9
@@ -41,8 +41,7 @@ def margin_attack(
             targets=goals,
         )
         logits = logits_of(tried)
-        own = logits.gather(1, labels[each, None])[:, 0]
-        leads = own - logits.scatter(1, labels[each, None], -torch.inf).amax(1)
+        leads = -leads_of_rivals(logits, labels[each]).amax(1)
         leads[~is_right(logits, labels[each])] = -torch.inf
         least, best = leads.view(targets.shape).min(1)
         adversarial[rows] = tried.unflatten(0, targets.shape)[torch.arange(len(rows)), best]

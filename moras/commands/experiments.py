@@ -8,7 +8,7 @@ from moras.commands.report import reporting, write_report
 from moras.nas.archive import Archive
 from moras.nas.calibration import STATISTICS_FILE, Calibration
 from moras.nas.costs import calibration_cost, search_costs
-from moras.nas.names import choose_architecture, for_presets
+from moras.nas.names import choose_with_context
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.pipeline.leaderboard import read_leaderboard
@@ -81,9 +81,7 @@ def plan_tune(sources: Sources, out: Path | None, search: Path | None) -> Plan[T
     from moras.tuning.stage import Tuning
 
     request = sources.request(TuneSettings, "tune")
-    architecture, name, request = choose_architecture(request, search)
-    context = Context.open(request.given)
-    architecture, name = for_presets(architecture, name, request, context.presets(request))
+    architecture, name, request, context = choose_with_context(request, search)
     tuning = Tuning.plan(architecture, name, request, context, out)
 
     def run() -> TuningResult:

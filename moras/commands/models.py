@@ -18,7 +18,7 @@ from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.stage import evaluate_all
 from moras.evaluation.store import check_destination
 from moras.evaluation.targets import TargetModel, carried_settings, context_for
-from moras.nas.names import choose_architecture, for_presets
+from moras.nas.names import choose_with_context
 from moras.output import terminal
 from moras.results import EvaluationResult, ModelResult
 from moras.retraining.costs import retraining_costs
@@ -36,9 +36,7 @@ from moras.workers.pool import Failure
 
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
-    architecture, name, request = choose_architecture(request, search)
-    context = Context.open(request.given)
-    architecture, name = for_presets(architecture, name, request, context.presets(request))
+    architecture, name, request, context = choose_with_context(request, search)
     retraining = Retraining.plan(architecture, name, request, context, out)
 
     def run() -> ModelResult:

@@ -16,6 +16,7 @@ from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import CONFIGS, Request, Values
 from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
+from moras.training.planning import Context
 from search_spaces import find_architecture, find_space
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 from search_spaces.resnet import DEEP, ResNet
@@ -146,13 +147,16 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
     return found.architecture, finalist.name, request.over(inherited)
 
 
-def for_presets(
-    architecture: Architecture, name: str, request: Request, presets: tuple[str, ...]
-) -> tuple[Architecture, str]:
-    """Unless the user chose a network, the gpu preset takes a deeper one."""
-    if name == "default-resnet" and not request.given.get("arch") and "gpu" in presets:
-        return Architecture(DEEP, space="resnet"), "deep-resnet"
-    return architecture, name
+def choose_with_context(
+    request: Request, search: Path | None
+) -> tuple[Architecture, str, Request, Context]:
+    """Also opens the data and the hardware, since the gpu preset has a deeper default network."""
+    architecture, name, request = choose_architecture(request, search)
+    context = Context.open(request.given)
+    is_default = name == "default-resnet" and not request.given.get("arch")
+    if is_default and "gpu" in context.presets(request):
+        architecture, name = Architecture(DEEP, space="resnet"), "deep-resnet"
+    return architecture, name, request, context
 
 
 def _latest_search(wanted_family: str, given: Values) -> Path | None:
