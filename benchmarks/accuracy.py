@@ -16,9 +16,9 @@ import torch
 from commands import run_textbook
 from PIL import Image
 
+from moras.choosing.recipes import starting_values
 from moras.data import Labelled
 from moras.settings.declarations import SearchSettings
-from moras.settings.sources import preset_values
 from moras.training.spec import TrainSpec
 from moras.training.task import Train
 from moras.workers.pool import Failure, Worker, perform
@@ -40,7 +40,7 @@ def yardstick_images(data: Path, train: int, val: int) -> tuple[Labelled, Labell
 def product(args: argparse.Namespace, genes: tuple[int, ...], seed: int) -> dict:
     """A search's own task, with the cpu preset at the yardstick's sizes."""
     sizes = {"channels": 16, "cells": 5, "stem_stride": 1, "batch_size": 128, "crop": args.crop}
-    values = preset_values(["cpu"], SearchSettings, "search") | sizes
+    values = starting_values(["cpu"], SearchSettings, "search") | sizes
     values |= {"skeleton": "residual", "method": "fp-better"}  # the textbook's network and method
     settings = SearchSettings(**values | {"epochs": args.epochs, "seed": seed})
     train, val = yardstick_images(args.data, args.train, args.val)

@@ -15,8 +15,9 @@ from fpbetter import Images, Recipe, Trainer, outcomes, tune_process
 from fpbetter.scoring import mean_losses
 from moras.data import Dataset
 from moras.nas.objectives import best_first
-from moras.nas.tasks import FIRST_RATE, IMAGES_FOR_LOSSES
+from moras.nas.tasks import FIRST_RATE
 from moras.storage.files import Lines
+from moras.training.rungs import IMAGES_FOR_LOSSES
 from search_spaces import Architecture, Blueprint, build, find_space
 from search_spaces.cost import at_cost, step_cost
 from search_spaces.folding import folded

@@ -12,7 +12,6 @@ import numpy as np
 from scipy.stats import t
 
 import moras
-from moras.settings.sources import FITTED
 from search_spaces import find_space
 
 SEEDS, RANDOM_GENOMES = (1, 2, 3), 5
@@ -39,7 +38,9 @@ def outcomes(args: argparse.Namespace, row: str) -> tuple[np.ndarray, float]:
         common = {"dataset": "cifar10", "data_dir": args.data, "time_budget": args.time}
         if number and "random" not in row and not out.exists():  # a network is timed once
             first = json.loads((args.out / f"{Path(row).name}-0/settings.json").read_text())
-            common |= {name: first[name] for name in FITTED}
+            common |= {
+                name: first[name] for name in ("channels", "steps", "validations", "max_channels")
+            }
         result = moras.retrain(out=out, **common, **SCORING, **own)
         with (out / result.evaluation.outcomes).open() as file:
             found.append([[int(r["clean"]), int(r["worst_case"])] for r in csv.DictReader(file)])

@@ -22,6 +22,7 @@ from moras.settings import declarations as kinds
 from moras.settings.declarations import (
     Settings,
 )
+from moras.settings.early import check_early
 from moras.settings.guide import EXAMPLES
 from moras.settings.sources import Sources, describe
 from moras.workers import server
@@ -30,7 +31,7 @@ app = App(
     name="moras",
     help="Finds image classifiers that stay accurate under adversarial attack.",
     help_format="plaintext",
-    # Presets override most defaults, so showing them would mislead; --dry-run prints the real ones.
+    # Many defaults depend on the data, so help.py words them; --dry-run prints the real ones.
     default_parameter=Parameter(show_default=False, negative_iterable=(), allow_repeating=True),
     result_action="return_none",
 )
@@ -41,9 +42,11 @@ class Options:
     config: list[str] = field(default_factory=list)
     """A preset (such as cpu or gpu), a TOML file or a settings.json. Repeatable."""
     out: Path | None = None
-    """The folder for the results."""
+    """The folder for the results. Default: a new one in ./runs, or that of the model."""
     dry_run: Annotated[bool, Parameter(negative=())] = False
-    """Print the cost and the settings, and store nothing."""
+    """Print the cost and the main settings with their reasons, and store nothing."""
+    verbose: Annotated[bool, Parameter(negative=())] = False
+    """With --dry-run, list every setting."""
 
 
 T = TypeVar("T")
@@ -73,11 +76,12 @@ def _perform(command: str, options: Options | None, flags: Settings | None, **ow
     options = options or Options()
     given = flags.model_dump(exclude_unset=True) if flags else {}
     sources = Sources.read(options.config, given)
+    check_early(command, sources, **own)
     if not any(layer.get("ray") or layer.get("table") for layer in sources.layers):
         server.start_early()
     plan = getattr(commands, f"plan_{command}")(sources=sources, out=options.out, **own)
     if options.dry_run:
-        plan.print_costs()
+        plan.print_costs(verbose=options.verbose)
     elif words := plan.next_step(plan.run()):
         terminal.say(f"Next: {terminal.command(*words)}")
 

@@ -4,6 +4,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from moras.choosing.choose import choose
+from moras.choosing.facts import Facts
+from moras.settings.declarations import COMMANDS
+from moras.settings.sources import Sources
+from moras.training.costs import Estimator
+from moras.training.planning import Context
+from moras.training.probe import Probe
+from moras.workers.hardware import Hardware
+
 ROOT = Path(__file__).parents[1]
 TINY = ["--dataset", "digits", "--device", "cpu", "--channels", "4", "--cells", "2"]
 TINY_SEARCH = [*TINY, "--epochs", "1", "--val-images", "64", "--budget", "6", "--population", "4"]
@@ -43,3 +52,18 @@ def write_class_folders(folder, pixels, labels):
     for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
         (folder / f"class{label:02}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"class{label:02}" / f"{number}.png")
+
+
+def decided(*presets, command="retrain", **flags):
+    request = Sources.read(presets, {"device": "cpu"} | flags).request(COMMANDS[command], command)
+    return choose(COMMANDS[command], request, Facts(Context.open(request.given)))
+
+
+def timed_as(monkeypatch, timing):
+    """A made-up machine, whose clock stands still. `timing` takes a network's width."""
+
+    def measure(_self, tasks, _arrays):
+        return [timing(t.spec.blueprint.channels) if isinstance(t, Probe) else None for t in tasks]
+
+    monkeypatch.setattr(Estimator, "measure", measure)
+    monkeypatch.setattr(Hardware, "seconds_in_use", 0)

@@ -8,7 +8,7 @@ from moras.commands.report import reporting, write_report
 from moras.nas.archive import Archive
 from moras.nas.calibration import STATISTICS_FILE, Calibration
 from moras.nas.costs import calibration_cost, search_costs
-from moras.nas.names import choose_with_context
+from moras.nas.names import named_network
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.pipeline.leaderboard import read_leaderboard
@@ -81,8 +81,8 @@ def plan_tune(sources: Sources, out: Path | None, search: Path | None) -> Plan[T
     from moras.tuning.stage import Tuning
 
     request = sources.request(TuneSettings, "tune")
-    architecture, name, request, context = choose_with_context(request, search)
-    tuning = Tuning.plan(architecture, name, request, context, out)
+    request, name = named_network(request, search)
+    tuning = Tuning.plan(request, name, Context.open(request.given), out)
 
     def run() -> TuningResult:
         with tuning.claimed(), reporting(tuning.folder.path):
@@ -102,9 +102,9 @@ def plan_compare(sources: Sources, out: Path | None) -> Plan[ComparisonResult]:
             folder.mark(finished=False)
             planned = []
             for row, own in rows:
-                planned += (
-                    own if isinstance(own, list) else comparison.planned(row, run_search(own))
-                )
+                if isinstance(own, Search):
+                    own = comparison.planned(row, comparison.finalists(row, run_search(own)))
+                planned += own
             return comparison.run(planned)
 
     return Plan(context, comparison.costs, run)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fpbetter.plugins import MAIN
+from moras.choosing.recipes import complete_presets, starting_values
 from moras.commands.plan import Plan
 from moras.commands.report import reporting
 from moras.errors import InputError, RunError
@@ -19,12 +20,13 @@ from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.stage import evaluate_all
 from moras.evaluation.store import check_destination
 from moras.evaluation.targets import TargetModel, carried_settings, context_for
-from moras.nas.names import choose_with_context
+from moras.nas.names import named_network
 from moras.output import terminal
 from moras.results import EvaluationResult, ModelResult
 from moras.retraining.costs import retraining_costs
 from moras.retraining.finishing import Outcome, finish
 from moras.retraining.stage import Retraining
+from moras.settings.decision import Decision
 from moras.settings.declarations import EvaluateSettings, RetrainSettings
 from moras.settings.parsing import dataset_label
 from moras.settings.sources import (
@@ -44,8 +46,9 @@ from moras.workers.pool import Failure
 
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
-    architecture, name, request, context = choose_with_context(request, search)
-    retraining = Retraining.plan(architecture, name, request, context, out)
+    request, name = named_network(request, search)
+    context = Context.open(request.given)
+    retraining = Retraining.plan(request, name, context, out)
 
     def run() -> ModelResult:
         with reporting(retraining.folder.path):
@@ -98,15 +101,19 @@ def plan_evaluate(
         stored = StoredModel.open(Path(str(model)), named.get("checkpoint", "best"))
         evaluation, home = _of_stored(stored, request, out), stored.folder
     context, target, folder = evaluation.context, evaluation.target, evaluation.out
-    check_evaluation(evaluation.settings, request.given, target.scored.images, target.classes)
+    check_evaluation(
+        evaluation.settings,
+        {} if request.is_repeat else request.given,
+        target.scored.images,
+        target.classes,
+    )
     if context.dataset.own:
         check_contrast(target.scored.images, evaluation.settings.threat)
+    decision = Decision(_presets(request, context), evaluation.settings.model_dump(mode="json"))
 
     def run() -> EvaluationResult:
         with locked(folder), reporting(folder):
-            terminal.note(
-                f"Preset {', '.join(context.presets(request))} on {context.hardware.device}"
-            )
+            terminal.note(f"Preset {', '.join(decision.presets)} on {context.hardware.device}")
             (result,) = evaluate_all([evaluation])
             if isinstance(result, Failure):
                 raise RunError(result.reason)
@@ -115,15 +122,19 @@ def plan_evaluate(
 
     return Plan(
         context,
-        lambda: [evaluation_cost(evaluation, evaluation.settings)],
+        lambda: [evaluation_cost(evaluation, decision)],
         run,
         lambda result: next_step(home, result, context, sources) if home else (),
     )
 
 
+def _presets(request: Request, context: Context) -> list[str]:
+    return complete_presets(request.presets, context.dataset.name, context.hardware.device)
+
+
 def _settings(request: Request, context: Context) -> EvaluateSettings:
-    values = preset_values(context.presets(request), EvaluateSettings, "retrain")
-    values.pop("batch_size", None)  # a preset's is for training
+    values = starting_values(_presets(request, context), EvaluateSettings, "retrain")
+    values |= request.effort() | {"batch_size": None}  # a preset's batch is for training
     values = under_norm({"epsilon": SHARED_DEFAULTS["epsilon"]} | values, request.given)
     settings = checked(EvaluateSettings, values | request.given)
     check_threat(settings)

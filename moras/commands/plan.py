@@ -1,6 +1,5 @@
 """A command's plan, and what --dry-run prints of it."""
 
-import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from typing import Generic, TypeVar
 import psutil
 
 from moras.output import terminal
-from moras.settings.declarations import Settings
+from moras.settings.decision import Decision
 from moras.training.costs import Estimate
 from moras.training.planning import Context
 
@@ -25,7 +24,7 @@ class Plan(Generic[R]):
     run: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
 
-    def print_costs(self) -> None:
+    def print_costs(self, *, verbose: bool = False) -> None:
         # The workers' server imports torch too. A real run finds the images already decoded.
         start_up = 2 * (IMPORTED - psutil.Process().create_time())
         self.context.hardware.deadline = math.inf  # the time limit is the real run's
@@ -42,13 +41,15 @@ class Plan(Generic[R]):
             f"In all, {trainings} training(s) and about {terminal.duration(seconds)}. "
             "Nothing was stored; to start, run the same command without --dry-run"
         )
-        printed: list[Settings] = []
+        printed: list[Decision] = []
         for estimate in estimates:
-            if estimate.settings not in printed:
-                printed.append(estimate.settings)
-                terminal.say(f"Settings of {estimate.stage}:")
-                for name, value in estimate.settings.model_dump(mode="json").items():
-                    terminal.say(f"  {name} = {json.dumps(value)}")
+            lines = estimate.decision.lines(verbose=verbose)
+            if lines and estimate.decision not in printed:
+                printed.append(estimate.decision)
+                for line in (f"Settings of {estimate.stage}:", *lines):
+                    terminal.say(line)
+        if not verbose:
+            terminal.say("With --verbose, every setting is listed")
 
 
 def _row(estimate: Estimate, own_bytes: int) -> list[str]:

@@ -16,6 +16,7 @@ from moras.evaluation.result import EvaluationResult
 from moras.output import terminal
 from moras.output.formats import cells_of
 from moras.retraining.summary import ModelSummary
+from moras.settings import migrate
 from moras.settings.declarations import EvaluateSettings
 from moras.storage.files import read_versioned, write_bytes, writing
 from moras.storage.folder import COMMAND_OF, REPORT_FILE
@@ -40,6 +41,7 @@ def write_report(folder: Path) -> Path:
     if not names:
         raise InputError(f"{folder} holds no results of moras")
     record = read_versioned(folder / names[0])
+    record = migrate.record(record, folder)
     if record.get("kind") == "calibration":
         raise InputError(f"{folder} holds a calibration, which has no report")
     # The folder's own lock belongs to the command that is running in it.

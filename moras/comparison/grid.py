@@ -144,8 +144,6 @@ def _row(cell: Values, entry: Values, axes: dict[str, Any]) -> Row:
     if search is not None:
         search = known(search, list(SearchSettings.model_fields), "a row's search")
         own.pop("arch", None)
-    elif "arch" not in own:
-        raise InputError("give --arch, such as DARTS,ResNet-18, or a preset with rows")
     if entry.get("finalists", "all") not in ("all", "recommended"):
         raise InputError(f"a row's finalists are all or recommended, not {entry['finalists']!r}")
     try:

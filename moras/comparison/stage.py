@@ -1,37 +1,32 @@
 """A comparison: the searches that its rows need, then a retraining for each row and seed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from moras.choosing.recipes import complete_presets
+from moras.choosing.setup import decision_of_any_seed, locate
 from moras.comparison.grid import Grid, Row
 from moras.comparison.outputs import draw_results, write_results
 from moras.comparison.summary import RowResult, lines_of
 from moras.errors import InputError, RunError
 from moras.nas.archive import FINALISTS, Archive
-from moras.nas.costs import search_costs
-from moras.nas.names import choose_architecture
+from moras.nas.costs import likely_networks, search_costs
+from moras.nas.names import named_network
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.results import ComparisonResult
-from moras.retraining.costs import retraining_costs, stand_ins
+from moras.retraining.costs import retraining_costs
 from moras.retraining.finishing import finish
 from moras.retraining.stage import Retraining
-from moras.settings.declarations import (
-    CompareSettings,
-    RetrainSettings,
-    SearchSettings,
-    Shared,
-    Training,
-)
+from moras.settings.decision import Decision
+from moras.settings.declarations import CompareSettings, SearchSettings, Shared, Training
 from moras.settings.scopes import Scope, names_in
-from moras.settings.sources import FITTED, Request, Sources, Values, as_json, checked
-from moras.storage.files import read_json
-from moras.storage.folder import Origin, RunFolder, binding
-from moras.training.adapting import common_size
+from moras.settings.sources import Request, Sources, Values, as_json
+from moras.storage.folder import Origin, RunFolder
 from moras.training.costs import Estimate
-from moras.training.locating import find_stored, locate
 from moras.training.planning import Context
-from search_spaces import Architecture, find_architecture
+from search_spaces import Architecture
 
 DATA_SETTINGS = sorted(names_in(Shared, Scope.DATA))
 # So that one set of flags scales a whole preset down.
@@ -63,9 +58,13 @@ class Comparison:
             given["search"] = as_json(SearchSettings, searching)
         folder = locate("comparison", Request(presets, given), context, out)
         record = folder.record()
-        presets = presets or (tuple(record["presets"]) if record else context.presets(request))
+        names = complete_presets(
+            presets or (record["presets"] if record else ()),
+            context.dataset.name,
+            context.hardware.device,
+        )
         # Each model's own folder has its resolved settings and the fingerprint of its data.
-        origin = Origin(presets, {}, given | {"presets": list(presets)}, "")
+        origin = Origin(Decision(names, given | {"presets": names}), "")
         folder.check(origin)
         return cls(sources, grid, context, folder, origin)
 
@@ -74,82 +73,77 @@ class Comparison:
         """Figures from validation images never take the place of those from test images."""
         return self.folder.path / ("validation" if self.grid.settings.split == "val" else "")
 
+    @property
+    def presets(self) -> tuple[str, ...]:
+        return tuple(self.origin.decision.presets)
+
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        return tuple(str(row.settings.get("arch")) for row in self.grid.rows)
+
     def _context(self, given: Values) -> Context:
         values = {name: given[name] for name in DATA_SETTINGS if given.get(name)}
         key = repr([values.get(name, Shared.model_fields[name].default) for name in DATA_SETTINGS])
         if key not in self._contexts:
             values |= self.grid.settings.model_dump(include={"stream", "tensorboard"})
-            context = Context.open(values, self.context.hardware)
-            names = [str(row.settings.get("arch")) for row in self.grid.rows]
-            size = common_size(self.grid.common | values, context.dataset, names)
-            self._contexts[key] = replace(context, defaults=size)
+            self._contexts[key] = Context.open(values, self.context.hardware)
         return self._contexts[key]
 
     def search_for(self, row: Row) -> Search:
         given = self.sources.request(SearchSettings, "search", REACH_SEARCHES).given
         given |= {name: row.settings[name] for name in DATA_SETTINGS if name in row.settings}
-        request = Request(self.origin.presets, given | (row.search or {}))
+        request = Request(self.presets, given | (row.search or {}), rivals=self.rivals)
         context = self._context(request.given).within(self.folder.path / "searches")
         # Rows that differ in their budget alone must not extend each other's search.
         also = ["budget"] if any("budget" in (r.search or ()) for r in self.grid.rows) else []
         return Search.plan(request, locate("search", request, context, None, also).path, context)
 
-    def _planned(self, row: Row, arch: Architecture, name: str, given: Values) -> Planned:
-        if given.get("method", "fp-better+") != "fp-better+":  # rivals train as they were published
-            given = {"recover": False} | given
-        context = self._context(given).within(self.folder.path / "models")
-        context = replace(context, side_by_side=len(self.grid.rows) * len(self.grid.seeds))
-        request = Request(self.origin.presets, given).overriding(arch=str(arch), space=arch.space)
-        # A seed that is added later trains like the others, even if the presets have changed.
-        if earlier := find_stored("model", request, context, ignoring="seed"):
-            stored = checked(RetrainSettings, read_json(earlier / "settings.json"))
-            request = request.over(
-                binding("model", stored.model_dump(exclude=set(DATA_SETTINGS) - {"image_size"}))
-            )
-        retrainings: list[Retraining] = []
-        for seed in self.grid.seeds:
-            retrainings += [
-                Retraining.plan(arch, name, request.overriding(seed=seed), context, None)
-            ]
-            if (settings := retrainings[0].settings).time_budget:  # it is timed once for all seeds
-                request = request.over(settings.model_dump(include=FITTED))
+    def _planned(self, row: Row, request: Request, name: str | None) -> Planned:
+        if request.given.get("method", "fp-better+") != "fp-better+":  # rivals train as published
+            request = replace(request, given={"recover": False} | request.given)
+        context = self._context(request.given).within(self.folder.path / "models")
+        seeded = [request.overriding(seed=seed) for seed in self.grid.seeds]
+        # All seeds share one decision, also one that is added after the defaults have changed.
+        like = decision_of_any_seed(request, context)
+        count, retrainings = len(self.grid.rows) * len(seeded), []
+        for own in seeded:
+            retrainings.append(Retraining.plan(own, name, context, side_by_side=count, like=like))
+            like = retrainings[0].decision
         varied = self.grid.varied.intersection(row.settings) - {"arch", "method"}
         remarks = tuple(f"{n} {_short(row.settings[n])}" for n in sorted(varied))
         return Planned(row, [replace(retraining, remarks=remarks) for retraining in retrainings])
 
-    def planned(self, row: Row, archive: Archive | None = None) -> list[Planned]:
-        """Before a row's search has an `archive`, the DARTS cell stands in for its finalists."""
-        given = self.grid.common | row.settings
-        if row.search is None:
-            architecture, name, request = choose_architecture(
-                Request(self.origin.presets, given), None
-            )
-            return [self._planned(row, architecture, name, request.given)]
-        if archive is None:
-            return [self._planned(row, find_architecture("DARTS"), "a finalist", given)]
+    def planned(
+        self, row: Row, finalists: Sequence[tuple[Architecture, str]] = ()
+    ) -> list[Planned]:
+        """Before a row's search has `finalists`, the DARTS cell stands in for them."""
+        given = self.grid.common | row.settings | ({} if row.search is None else {"arch": "DARTS"})
+        request = Request(self.presets, given, rivals=self.rivals)
+        if not finalists:
+            return [self._planned(row, *named_network(request, None))]
+        return [self._planned(row, request.with_network(arch), name) for arch, name in finalists]
+
+    def finalists(self, row: Row, archive: Archive) -> list[tuple[Architecture, str]]:
         settings = archive.objectives.settings
         chosen = [archive.recommended] if row.recommended_only else archive.finalists
         chosen = chosen[:1] if settings.objective == "clean" else chosen
-        return [
-            self._planned(row, Architecture(f.genes, space=settings.space), f.name, given)
-            for f in chosen
-        ]
+        return [(Architecture(f.genes, space=settings.space), f.name) for f in chosen]
 
     def costs(self) -> list[Estimate]:
         costs, retrainings, calibrated = [], [], set()
         for row in self.grid.rows:
             search = None if row.search is None else self.search_for(row)
             archive = search.finished_archive() if search else None
-            planned = [r for plan in self.planned(row, archive) for r in plan.retrainings]
+            finalists = self.finalists(row, archive) if archive else []
             if search and not archive:
                 if search.calibration and search.calibration.folder in calibrated:
                     search = replace(search, calibration=None)
                 calibrated |= {search.calibration.folder} if search.calibration else set()
                 costs += search_costs(search)
                 single = row.recommended_only or search.settings.objective == "clean"
-                count = 1 if single else FINALISTS
-                planned = [new for seed in planned for new in stand_ins(seed, search, count)]
-            retrainings += planned
+                likely = likely_networks(search, 1 if single else FINALISTS)
+                finalists = [(network, "a finalist") for network in likely]
+            retrainings += [r for plan in self.planned(row, finalists) for r in plan.retrainings]
         return costs + retraining_costs(retrainings, checkpoints=2)
 
     def prepare(self) -> list[tuple[Row, list[Planned] | Search]]:

@@ -1,10 +1,13 @@
 """What an evaluation's remaining work costs."""
 
+from collections.abc import Sequence
+
 from moras.evaluation.chunks import ILLUSTRATION, Chunk
-from moras.evaluation.plan import Evaluation
-from moras.settings.declarations import Settings
+from moras.evaluation.plan import Evaluation, ModelSettings, planned_chunks
+from moras.settings.decision import Decision
 from moras.training.costs import Estimate, Estimator, side_by_side
 from moras.training.probe import Probe, Timing
+from moras.workers.hardware import Allocation
 
 
 def chunk_seconds(timing: Timing, chunk: Chunk, robust: float) -> float:
@@ -12,7 +15,20 @@ def chunk_seconds(timing: Timing, chunk: Chunk, robust: float) -> float:
     return timing.setup + sum(n * timing.attack(name, images, robust) for name, n in runs.items())
 
 
-def evaluation_cost(evaluation: Evaluation, shown: Settings) -> Estimate:
+def planned_seconds(
+    planned: Sequence[tuple[ModelSettings, int, Timing]], estimator: Estimator, bytes_each: float
+) -> tuple[float, Allocation]:
+    """For models that are not trained yet. Each comes with the number of its test images."""
+    hardware, durations = estimator.context.hardware, []
+    for settings, images, timing in planned:
+        asked, checks = planned_chunks(settings, images, hardware.device)
+        chunks = [*asked, *checks, *[ILLUSTRATION] * bool(checks)]
+        durations += [chunk_seconds(timing, chunk, estimator.robust_share) for chunk in chunks]
+    allocation = hardware.allocate(len(durations), bytes_each)
+    return side_by_side(sorted(durations, reverse=True), allocation.workers), allocation
+
+
+def evaluation_cost(evaluation: Evaluation, shown: Decision) -> Estimate:
     target, context, store = evaluation.target, evaluation.context, evaluation.store()
     missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
     allocation = context.hardware.allocate(len(evaluation.chunks), target.bytes_needed)

@@ -195,7 +195,8 @@ class Evaluation:
         now = self._standing(store, attacks, added)[: attacked_images(asked)]
         homes = {self.out, target.stored.folder if target.stored else self.out}
         homes |= evaluated_in(target.fingerprint, self.out)
-        broken = broken_before(homes, target.fingerprint, settings.threat)
+        seed = settings.seed if target.network.quirks.is_random else None
+        broken = broken_before(homes, target.fingerprint, settings.threat, seed)
         names = zip(images.hex_hashes(), map(str, images.labels), strict=True)
         worst = now & np.array([name not in broken for name in names])[: len(now)]
         figures = accuracy_figures(

@@ -35,14 +35,19 @@ def evaluated_in(weights: str, out: Path) -> set[Path]:
     return {Path(os.fsdecode(path.read_bytes())) for path in index.glob("[!.]*")}
 
 
-def broken_before(folders: Iterable[Path], weights: str, threat: Threat) -> set[tuple[str, str]]:
-    """The name and the label of each image that some evaluation of these weights has broken."""
+def broken_before(
+    folders: Iterable[Path], weights: str, threat: Threat, seed: int | None
+) -> set[tuple[str, str]]:
+    """The name and the label of each image that some evaluation of these weights has broken.
+
+    A model that answers at random comes with its `seed`, since other draws' bad luck would add up.
+    """
     broken = set()
     for path in (path for folder in folders for path in folder.glob("evaluations/*.json")):
         with suppress(InputError, OSError, KeyError):  # a damaged file only tells nothing
             earlier = read_versioned(path)
             same_ball = Threat(earlier.get("norm", "linf"), earlier["epsilon"]) == threat
-            if earlier["weights"] == weights and same_ball:
+            if earlier["weights"] == weights and same_ball and seed in (None, earlier["seed"]):
                 rows = csv.reader(path.with_suffix(".csv").read_text("utf-8").splitlines()[1:])
                 broken |= {(row[0], row[1]) for row in rows if "0" in row[2:]}
     return broken

@@ -25,12 +25,11 @@ from moras.evaluation.networks import (
     normalised_timm,
 )
 from moras.output import terminal
-from moras.training.adapting import PRETRAINED_SIDE
 from moras.training.model import StoredModel
 from moras.training.splits import read_split
 from search_spaces.external import is_timm, timm_architecture, timm_config
 
-IMAGES_FOR_THE_HEAD = 2000
+IMAGES_FOR_THE_HEAD, PRETRAINED_SIDE = 2000, 128
 
 
 class _Answers(nn.Module):

@@ -5,6 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 
+from moras.choosing.facts import Facts
+from moras.choosing.recipes import starting_values
+from moras.choosing.setup import locate, set_up
 from moras.errors import InputError, RunError, as_input_error
 from moras.nas.scorers import Trainings
 from moras.output import terminal
@@ -14,8 +17,7 @@ from moras.settings.sources import Request, config_file
 from moras.storage.files import write_bytes
 from moras.storage.journal import Journal
 from moras.training.driver import Assignment, drive
-from moras.training.locating import locate
-from moras.training.planning import Context, falling_back, resolve
+from moras.training.planning import Context
 from moras.training.spec import TrainSpec, method_for, recipe_of
 from moras.training.task import Train
 from moras.workers.hardware import Allocation
@@ -45,7 +47,7 @@ class Calibration(Trainings):
     @classmethod
     def plan(cls, request: Request, out: Path | None, context: Context) -> "Calibration":
         folder = locate("calibration", request, context, out)
-        calibration = cls(**vars(resolve(SearchSettings, request, folder, context, None)))
+        calibration = cls(**vars(set_up(folder, request, Facts(context))))
         folder.check(calibration.origin())
         if len(calibration.specs) < 2:
             raise InputError("a deviation needs at least two --references")
@@ -59,7 +61,11 @@ class Calibration(Trainings):
                 network = find_architecture(name, self.settings.space)
             spec = self.spec.for_architecture(network)
             if method_for(network, method) != method:
-                changes = falling_back(self.presets, SearchSettings, method)
+                own, plain = (
+                    starting_values(self.decision.presets, SearchSettings, "search", each)
+                    for each in (method, "fgsm-rs")
+                )
+                changes = {n: v for n, v in plain.items() if v != own[n]} | {"method": "fgsm-rs"}
                 recipe = recipe_of(self.settings.model_copy(update=changes))
                 spec = replace(spec, recipe=replace(recipe, seed=spec.recipe.seed))
             specs[str(network)] = spec
@@ -101,7 +107,9 @@ class Calibration(Trainings):
         names = CalibrateSettings.model_fields.keys() - {"references", "seed"}
         names -= names_in(CalibrateSettings, Scope.RESUMABLE)
         values = self.settings.model_dump(mode="json", include=names)
-        return config_file(self.presets, "search", values | {"error_statistics": statistics})
+        return config_file(
+            self.decision.presets, "search", values | {"error_statistics": statistics}
+        )
 
     def _train(self, missing: dict[str, TrainSpec]) -> None:
         attacks, total = self.settings.attacks, len(self.specs)

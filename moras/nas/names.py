@@ -12,6 +12,7 @@ from fpbetter.plugins import MAIN
 from moras.errors import InputError, as_input_error
 from moras.nas.archive import Finalist
 from moras.output import terminal
+from moras.settings import migrate
 from moras.settings.declarations import SearchSettings
 from moras.settings.parsing import dataset_label
 from moras.settings.scopes import Scope, names_in
@@ -19,13 +20,11 @@ from moras.settings.sources import CONFIGS, Request, Values
 from moras.storage.files import read_json, read_versioned, short_hash
 from moras.storage.folder import RUNS, RunFolder
 from moras.training.model import WEIGHTS_SUFFIXES, how_to_load
-from moras.training.planning import Context
-from search_spaces import find_architecture, find_space
+from search_spaces import find_architecture
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture
 from search_spaces.resnet import DEEP, ResNet
 
 SHIPPED = "the finalists shipped with moras"
-BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
 RESNETS = {"default-resnet": ResNet.default, "deep-resnet": DEEP}
 PAPER_NAMES = {
     "MORNet-cifar10": "MORNet-V1",
@@ -96,9 +95,11 @@ def read_finalists(folder: Path) -> list[NamedFinalist]:
     except (ValidationError, ValueError):
         raise InputError(f"{path} is damaged") from None
     where = SHIPPED if shipped else str(folder)
-    settings, finished = read_json(folder / "settings.json"), not record or bool(record["finished"])
-    base = record["base"] if record else {}
-    chosen = {name for name, value in base.items() if settings.get(name) != value}
+    settings = migrate.settings(read_json(folder / "settings.json"))
+    finished, chosen = (
+        not record or bool(record["finished"]),
+        set(record["overridden"] if record else ()),
+    )
     return [NamedFinalist(f, recommended, settings, where, finished, chosen) for f in finalists]
 
 
@@ -120,17 +121,23 @@ def find_finalist(name: str, search: Path | None, given: Values | None = None) -
     raise InputError(f"unknown architecture {name!r}; in {finalists[0].where} there are {known}")
 
 
-def choose_architecture(request: Request, search: Path | None) -> tuple[Architecture, str, Request]:
-    """What `arch` means, its name, and the request with whatever a finalist passes on."""
+def named_network(request: Request, search: Path | None) -> tuple[Request, str | None]:
+    """With `arch` spelled out, and whatever a finalist passes on. The default has no name yet."""
     text = request.given.get("arch")
     if not text and search:
         text = read_finalists(search)[0].recommended.name
     if not text:
-        space = request.given.get("space", BEST_SPACE)
-        with as_input_error():
-            if not (genes := find_space(space).default):
-                raise InputError(f"the space {space} has no default network; give --arch")
-        return Architecture(genes, space=space), f"default-{space.rpartition(':')[2]}", request
+        return request, None
+    architecture, name, request = _named(text, request, search)
+    return request.with_network(architecture), name
+
+
+def default_name(architecture: Architecture) -> str:
+    is_deep = architecture == Architecture(DEEP, space="resnet")
+    return "deep-resnet" if is_deep else f"default-{architecture.space.rpartition(':')[2]}"
+
+
+def _named(text: str, request: Request, search: Path | None) -> tuple[Architecture, str, Request]:
     if (name := text.lower()) in RESNETS:
         return Architecture(RESNETS[name], space="resnet"), name, request
     if Path(text).suffix.lower() in WEIGHTS_SUFFIXES and os.path.isfile(text):  # noqa: PTH113
@@ -154,18 +161,6 @@ def choose_architecture(request: Request, search: Path | None) -> tuple[Architec
         terminal.note(f"It is off that search's front; {found.recommended.name} is recommended")
     inherited = found.inherited(request.given.get("dataset"))
     return found.architecture, finalist.name, request.over(inherited)
-
-
-def choose_with_context(
-    request: Request, search: Path | None
-) -> tuple[Architecture, str, Request, Context]:
-    """Also opens the data and the hardware, since the gpu preset has a deeper default network."""
-    architecture, name, request = choose_architecture(request, search)
-    context = Context.open(request.given)
-    is_default = name == "default-resnet" and not request.given.get("arch")
-    if is_default and "gpu" in context.presets(request):
-        architecture, name = Architecture(DEEP, space="resnet"), "deep-resnet"
-    return architecture, name, request, context
 
 
 def _latest_search(wanted_family: str, given: Values) -> Path | None:

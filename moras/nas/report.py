@@ -12,8 +12,10 @@ from moras.nas.figures import accuracy_against_latency, cells, fronts
 from moras.nas.names import family
 from moras.output import terminal
 from moras.output.parts import Content, Opening, Picture, Section
+from moras.settings.decision import Decision
 from moras.settings.declarations import SearchSettings
 from moras.storage.files import read_json
+from moras.storage.folder import Kind, RunFolder
 from search_spaces import Genes, find_space
 
 
@@ -44,7 +46,15 @@ def search_content(folder: Path, stored: dict[str, Any], drawn: str | None) -> C
         search = Section("Search", ["The time budget was too short for a search."])
     best = next((f for f in archive.finalists if f.name == drawn), archive.recommended)
     cells = cell_section(folder, best.name, best.genes, settings.space)
-    return Content(_opening(archive), [search, *cells])
+    return Content(
+        _opening(archive), [search, *choices_section(folder, "search", "How it searched"), *cells]
+    )
+
+
+def choices_section(folder: Path, kind: Kind, title: str) -> list[Section]:
+    record = RunFolder(folder, kind).record() if (folder / "run.json").exists() else None
+    rows = Decision.stored_in(record).rows() if record else []
+    return [Section(title, ["Each flag replaces the value beside it."], rows)] if rows else []
 
 
 def _progress(candidates: list[Candidate], budget: int) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from moras.choosing.setup import Setup
 from moras.errors import InputError
 from moras.nas.candidates import Candidate, SearchJournal
 from moras.nas.domain import Domain
@@ -13,8 +14,7 @@ from moras.nas.table import Table
 from moras.nas.tasks import TrainCandidate
 from moras.settings.declarations import SearchSettings
 from moras.storage.files import read_arrays, short_hash, write_bytes
-from moras.training.planning import Setup
-from moras.training.sizes import MIN_CHANNELS, sized, within_latency
+from moras.training.sizes import MIN_CHANNELS, sized, smallest_of, within_latency
 from moras.training.spec import TrainSpec
 from moras.training.task import Trained
 from moras.training.transfer import MakeTransferImages, transferred
@@ -30,8 +30,7 @@ class Trainings(Setup[SearchSettings]):
     @cached_property
     def spec(self) -> TrainSpec:
         """Each candidate's is this one with its own genes."""
-        space = self.settings.space
-        return self.new_spec(Architecture(find_space(space).smallest()[0], space=space))
+        return self.new_spec(smallest_of(self.settings.space))
 
     @cached_property
     def limits(self) -> Limits:

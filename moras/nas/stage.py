@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moras.choosing.budget import Share
+from moras.choosing.facts import Facts
+from moras.choosing.setup import locate, set_up
 from moras.errors import InputError, RunError, as_input_error
 from moras.nas.archive import Archive, archive_of, print_front, with_stored_sizes
-from moras.nas.budget import within_time
 from moras.nas.calibration import Calibration
 from moras.nas.candidates import Candidate, SearchJournal
 from moras.nas.domain import Domain
-from moras.nas.halving import GROWTH, rung_sizes
 from moras.nas.names import family
 from moras.nas.objectives import scores_in_f2
 from moras.nas.scheduler import schedule
@@ -23,12 +24,12 @@ from moras.nas.strategies import MIN_FITTED, STRATEGIES
 from moras.nas.table import Table
 from moras.output import terminal
 from moras.settings.declarations import CalibrateSettings, SearchSettings
-from moras.settings.sources import Request, is_stored_search
+from moras.settings.sources import Request
 from moras.storage.files import write_json
 from moras.storage.folder import RUNS, RunFolder
 from moras.training.driver import Assignment
-from moras.training.locating import locate
-from moras.training.planning import Context, resolve
+from moras.training.planning import Context
+from moras.training.rungs import GROWTH, rung_sizes
 from moras.training.sizes import NO_LIMITS, inference_cost, sized
 from moras.workers.hardware import Allocation
 from moras.workers.progress import watching
@@ -46,25 +47,18 @@ class Search:
     calibration: Calibration | None
 
     @classmethod
-    def plan(cls, request: Request, out: Path | None, context: Context) -> "Search":
+    def plan(
+        cls, request: Request, out: Path | None, context: Context, share: Share | None = None
+    ) -> "Search":
         request, table = _with_table(request)
         folder = locate("search", request, context, out)
-        setup = resolve(SearchSettings, request, folder, context, None)
-        if setup.settings.objective == "fgsm" and "fgsm" not in setup.settings.attacks:
+        setup = set_up(folder, request, Facts(context), share)
+        setup = setup.with_budget(len(SearchJournal(folder.path).asked))
+        if (settings := setup.settings).objective == "fgsm" and "fgsm" not in settings.attacks:
             raise InputError("--objective fgsm needs fgsm among the --attacks")
-        if setup.settings.rungs > 1 and setup.settings.repeat_share:
+        if settings.rungs > 1 and settings.repeat_share:
             raise InputError("halving replaces repeats; with --repeat-share, give --rungs 1")
         scorer = Lookups(**vars(setup), table=table) if table else Trainings(**vars(setup))
-
-        is_timed = folder.record() or is_stored_search(request.given)
-        if isinstance(scorer, Trainings) and setup.settings.time_budget and not is_timed:
-            scorer = within_time(scorer, request.given)
-
-        budget = max(scorer.settings.budget, len(SearchJournal(folder.path).asked))
-        settings = scorer.keeping(budget, setup.settings.defaults(1)).settings
-        at_once = settings.population if settings.strategy == "nsga2" else None
-        allocation = scorer.allocate(min(budget, at_once or budget))
-        scorer = scorer.keeping(budget, settings.defaults(allocation.workers))
         folder.check(scorer.origin())
 
         domain, calibration = scorer.domain(), None
@@ -77,8 +71,10 @@ class Search:
             given = settings.model_dump(include=names)
             # The searches of a comparison share their reference networks.
             home = context.within(folder.path) if context.parent == RUNS else context
-            calibration = Calibration.plan(Request(setup.presets, given), None, home)
-        return cls(scorer, domain, first, allocation, calibration)
+            calibration = Calibration.plan(
+                Request(tuple(setup.decision.presets), given), None, home
+            )
+        return cls(scorer, domain, first, scorer.allocate(settings.at_once), calibration)
 
     @property
     def settings(self) -> SearchSettings:
@@ -204,11 +200,11 @@ def _with_table(request: Request) -> tuple[Request, Table | None]:
     """A table brings its own defaults: the space that tables exist for, and its columns."""
     if not request.given.get("table"):
         return request, None
-    request = request.over({"space": TABLE_SPACE})
+    request = replace(request, given={"space": TABLE_SPACE} | request.given)
     given = request.given
     wanted = [*given.get("attacks", ())]
     wanted += ["worst"] if wanted and given.get("objective") == "worst" else []
     with as_input_error():
         table = Table.read(given["table"], find_space(given["space"]), wanted)
     attacks = tuple(name for name in table.columns if name != "worst") or table.columns
-    return request.over({"attacks": attacks}), table
+    return replace(request, given={"attacks": attacks} | given), table

@@ -1,27 +1,20 @@
 """A candidate's work for a worker: sizing it, training one rung of it, and scoring it."""
 
 import time
+from collections.abc import Generator
 from dataclasses import dataclass
 
-from safetensors.torch import load, save
-
 from fpbetter.runtime import derive_seed
-from fpbetter.scoring import mean_losses
-from fpbetter.state import copied
 from moras.errors import InputError
-from moras.nas.halving import rung_steps
 from moras.settings.declarations import SearchSettings
+from moras.training.rungs import rung_steps
 from moras.training.sizes import common_cost, sized, within_latency
 from moras.training.spec import TrainSpec
-from moras.training.task import TRAINING_SHARE, Trained, scored
+from moras.training.task import Checkpoint, Train, Trained
 from moras.workers.pool import Worker
 from search_spaces.cost import step_cost
-from search_spaces.folding import folded
 from search_spaces.latency import measure_latency
-from search_spaces.sizes import count_parameters
 
-# Before the last rung, losses decide, and the attacks only have to show a collapse.
-IMAGES_FOR_LOSSES, IMAGES_FOR_EARLY_ATTACKS = 1000, 256
 # Times Muon's learning rate, in the first rung. At the usual one, slow starters rank too low.
 FIRST_RATE = 2
 
@@ -35,30 +28,23 @@ class TrainCandidate:
     channels: int | None = None  # as an earlier training measured them, with the `latency`
     latency: float | None = None
 
-    def __call__(self, worker: Worker) -> Trained:
-        start, settings = time.perf_counter(), self.settings
+    def __call__(self, worker: Worker) -> Generator[Checkpoint, None, Trained]:
+        start, settings, weights = time.perf_counter(), self.settings, self.weights
         try:
             spec, latency = self._sized()
         except InputError:
             return Trained("over the limits at any width", {}, None, 0)
-        model = spec.new_model(worker.device)
-        if self.weights:
-            model.load_state_dict(load(self.weights))
-        images, parameters = worker.images("train"), count_parameters(model)
-        for rung in range(self.rung if self.weights else 0, self.rung + 1):
-            trainer = self._of_rung(spec, rung, len(images)).trainer(model, worker)
-            while not trainer.finished:
-                trainer.run_epoch(lambda share: worker.report(TRAINING_SHARE * share))
-            model = trainer.result
-        is_last = self.rung == settings.rungs - 1
-        weights = None if is_last else save(copied(model.state_dict()))
-        count, worst = None if is_last else IMAGES_FOR_EARLY_ATTACKS, settings.objective == "worst"
-        scores = scored(folded(model), spec, worker, settings.attacks, worst, count)
-        status, losses = trainer.history[-1].unfit or scores.unfit or "ok", None
-        if status == "ok" and not is_last:
-            losses = mean_losses(model, worker.images("val")[:IMAGES_FOR_LOSSES], settings.threat)
-        seconds, sizes = round(time.perf_counter() - start, 3), (spec.blueprint.channels, latency)
-        return Trained(status, scores.accuracy, parameters, seconds, (), losses, *sizes, weights)
+        for rung in range(self.rung if weights else 0, self.rung + 1):
+            trained = yield from Train(
+                self._of_rung(spec, rung, len(worker.images("train"))),
+                attacks=settings.attacks,
+                worst=settings.objective == "worst",
+                weights=weights,
+                is_early=rung < settings.rungs - 1,
+            )(worker)
+            weights = trained.weights
+        seconds, channels = round(time.perf_counter() - start, 3), spec.blueprint.channels
+        return trained._replace(seconds=seconds, history=(), channels=channels, latency=latency)
 
     def _sized(self) -> tuple[TrainSpec, float | None]:
         spec, limit = sized(self.spec, self.settings), self.settings.max_latency

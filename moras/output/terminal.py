@@ -82,12 +82,18 @@ def command(*words: object) -> str:
     from_checkout = Path(sys.argv[0]).name == "cli.py"
     program = ["python", sys.argv[0]] if from_checkout else ["moras"]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return join([*program, *map(str, words)])
+    return join([*program, *map(_word, words)])
+
+
+def _word(value: object) -> str:
+    """A path that starts with a dash would be taken for a flag."""
+    is_misread = isinstance(value, Path) and str(value).startswith("-")
+    return f".{os.sep}{value}" if is_misread else str(value)
 
 
 def flags(values: Mapping[str, object]) -> list[str]:
     """Settings as a command's words, less those that are None."""
-    pairs = ((f"--{n.replace('_', '-')}", str(v)) for n, v in values.items() if v is not None)
+    pairs = ((f"--{n.replace('_', '-')}", _word(v)) for n, v in values.items() if v is not None)
     return [word for pair in pairs for word in pair]
 
 

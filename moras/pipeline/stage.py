@@ -3,44 +3,29 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from moras.choosing.budget import Share
+from moras.choosing.choose import BEST_SPACE
 from moras.errors import InputError
 from moras.evaluation.result import EvaluationResult
-from moras.nas.archive import Archive
-from moras.nas.costs import search_costs
-from moras.nas.names import BEST_SPACE
+from moras.nas.archive import FINALISTS, Archive
+from moras.nas.costs import likely_networks, search_costs
 from moras.nas.stage import Search
 from moras.output import terminal
 from moras.pipeline.leaderboard import ORDINARY, Listed, best_of, recommended_in, write_leaderboard
-from moras.pipeline.members import (
-    PRETRAINED,
-    SEARCH_SHARE,
-    Member,
-    Members,
-    has_few_images,
-    planned,
-)
-from moras.retraining.costs import retraining_costs, stand_ins
+from moras.pipeline.members import PRETRAINED, Member, Members, has_few_images
+from moras.retraining.costs import retraining_costs
 from moras.retraining.finishing import Outcome, finish
-from moras.settings.declarations import (
-    EvaluationOptions,
-    RetrainSettings,
-    RunSettings,
-    SearchSettings,
-    Shared,
-)
+from moras.settings.declarations import RetrainSettings, RunSettings, SearchSettings, Shared
 from moras.settings.scopes import Scope, names_in
-from moras.settings.sources import FITTED, Request, Sources, Values, checked, is_stored_search
+from moras.settings.sources import MACHINES, Request, Sources, Values
 from moras.storage.folder import binding
-from moras.training.adapting import common_size
 from moras.training.costs import Estimate
 from moras.training.planning import Context
 from moras.training.sizes import typical_of
 from search_spaces.catalog import is_genes
 
 # Of a retraining's settings, these are the search's or the command's own.
-NOT_STORED = {"arch", "space", "dataset", "data_dir", "time_budget"}
-NOT_STORED |= names_in(Shared, Scope.RESUMABLE)
-START_SECONDS = 5  # of Python and its libraries
+NOT_STORED = {"arch", "space", "dataset", "data_dir"} | names_in(Shared, Scope.RESUMABLE)
 OF_RUNS = ("baselines", "pretrained", "use_all_images", "ordinary")
 OF_CELLS = {"cells", "skeleton", "start_from"}  # whoever gives one of these means the 32 genes
 
@@ -55,34 +40,33 @@ class Run:
     def plan(cls, sources: Sources, out: Path | None) -> "Run":
         request = sources.request(SearchSettings, "search")
         both = RunSettings.model_fields.keys() - names_in(RunSettings, Scope.SEARCH_ONLY)
-        asked = sources.request(RetrainSettings, "retrain", both).given
-        in_its_table = sources.request(RetrainSettings, "retrain", ()).given
-        if request.given.get("time_budget") and any(map(is_stored_search, sources.layers)):
-            asked = {n: v for n, v in asked.items() if n not in FITTED - in_its_table.keys()}
-        _check(request.given, asked)
+        both |= {"learning_rate"} if request.given.get("optimizer") else set()  # they go together
+        second = sources.request(RetrainSettings, "retrain", both)
+        _check(request.given, second.given)
         own = sources.request(RunSettings, "search", OF_RUNS).given
         names = [*own.get("baselines", ()), *[PRETRAINED] * own.get("pretrained", False)]
-        search = Search.plan(request, out, _context(request, names))
-        stored = (search.folder.record() or {}).get("settings", {})
-        if size := search.settings.image_size:  # one size, or the splits would differ
-            asked = {"image_size": size} | asked
-        second = asked | _kept_settings(stored, in_its_table)
-        # Planning a stand-in shows bad input before the search. Its resolved settings name the
-        # models' folders, so those are the same whether flags or settings.json continue the run.
-        typical = typical_of(search.settings.space)
-        stand_in = planned(search, Member("finalist", "a finalist", typical, second))
-        left_open = {*EvaluationOptions.model_fields, *_measured_later(search.settings.time_budget)}
-        excluded = NOT_STORED | (left_open - second.keys())
-        settled = stand_in.settings.model_dump(mode="json", exclude=excluded)
+        context, whole = Context.open(request.given), request.given.get("time_budget")
+        request = _for_data(replace(request, rivals=tuple(names)), context)
+        search = Search.plan(request, out, context, Share.of_search(whole) if whole else None)
+        stored = (record := search.folder.record() or {}).get("settings", {})
+        # A continued run retrains as it did, unless a --retrain flag changes that.
+        asked, earlier = second.spelled(RetrainSettings), stored.get("retrain", {})
+        in_its_table = sources.request(RetrainSettings, "retrain", ()).spelled(RetrainSettings)
+        is_kept = all(earlier.get(n) == v for n, v in binding("model", in_its_table).items())
+        if is_kept and "retrain" in stored:
+            free = asked.keys() - binding("model", asked).keys()
+            asked = binding("model", earlier) | {
+                n: asked[n] for n in asked if n in free | NOT_STORED
+            }
         names = list(dict.fromkeys([*stored.get("baselines", ()), *names]))
-        dataset, is_new = search.scorer.context.dataset, "retrain" not in stored
+        dataset = search.scorer.context.dataset
         usual = {"use_all_images": has_few_images(dataset, asked), "ordinary": bool(dataset.own)}
-        switches = {n: own.get(n, stored.get(n, is_new and v)) for n, v in usual.items()}
-        members = Members(search, stand_in, second | settled, names, *switches.values())
-        for baseline in members.baselines():
-            planned(search, baseline)
-        extra = {"retrain": settled, "baselines": names, **switches}
-        return cls(search, members, extra)
+        switches = {name: own.get(name, stored.get(name, value)) for name, value in usual.items()}
+        folders = record.get("models", {}) if is_kept else {}
+        members = Members(search, replace(second, given=asked), folders, names, *switches.values())
+        members.check(members.finalist(typical_of(search.settings.space), "a finalist"))
+        kept = {name: value for name, value in asked.items() if name not in NOT_STORED}
+        return cls(search, members, {"retrain": kept, "baselines": names, **switches})
 
     def _rounds(self, finalists: list[Member]) -> tuple[list[Member], bool]:
         """The first round's models, and whether the best of them is then trained on all images."""
@@ -96,12 +80,10 @@ class Run:
 
     def costs(self) -> list[Estimate]:
         members, known = self.members, self.search.finished_archive()
-        typical = typical_of(self.search.settings.space)
-        stand_in = Member("finalist", "a finalist", typical, members.given)
-        first, has_second = self._rounds(members.finalists(known) if known else [stand_in])
+        likely = likely_networks(self.search, 1 if members.retrains_one else FINALISTS)
+        finalists = [members.finalist(network, "a finalist") for network in likely]
+        first, has_second = self._rounds(members.finalists(known) if known else finalists)
         models = members.side_by_side(first, 1 + has_second)
-        if not (known or members.ends_on_all_images or self.search.settings.time_budget):
-            models[:1] = stand_ins(models[0], self.search)
         costs = search_costs(self.search) + retraining_costs(models)
         if has_second:
             costs += retraining_costs(members.side_by_side([members.on_all_images(first[0])], 2))
@@ -156,27 +138,8 @@ def _check(search: Values, retraining: Values) -> None:
             raise InputError(f"on run, {name} holds for both stages; set it outside their tables")
 
 
-def _context(request: Request, baselines: list[str]) -> Context:
-    context, given, defaults = Context.open(request.given), request.given, Values()
-    means_cells = given.keys() & OF_CELLS or any(map(is_genes, baselines))
-    if context.dataset.own and not means_cells and not set(request.presets) - {"cpu", "gpu"}:
-        defaults["space"] = BEST_SPACE
-    defaults |= common_size(given, context.dataset, baselines)
-    if budget := given.get("time_budget"):
-        ends = context.hardware.opened + budget - START_SECONDS
-        context = replace(context, search_share=SEARCH_SHARE, budget_ends=ends)
-    return replace(context, defaults=defaults)
-
-
-def _measured_later(time_budget: float | None) -> set[str]:
-    return FITTED if time_budget else {"max_channels"}
-
-
-def _kept_settings(stored: Values, asked: Values) -> Values:
-    """A continued run retrains as it did, unless `asked` changes that. Presets may have changed."""
-    if "retrain" not in stored:
-        return {}
-    left_open = _measured_later(stored.get("time_budget")) - stored["retrain"].keys()
-    earlier = checked(RetrainSettings, stored["retrain"]).model_dump(exclude=NOT_STORED | left_open)
-    earlier = binding("model", earlier)
-    return earlier if all(earlier.get(name, v) == v for name, v in asked.items()) else {}
+def _for_data(request: Request, context: Context) -> Request:
+    means_cells = request.given.keys() & OF_CELLS or any(map(is_genes, request.rivals))
+    if not context.dataset.own or means_cells or set(request.presets) - {*MACHINES}:
+        return request
+    return replace(request, defaults={"space": (BEST_SPACE, "it gives the most for its time")})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moras.evaluation.report import evaluation_opening, evaluation_sections
-from moras.nas.report import cell_section
+from moras.nas.report import cell_section, choices_section
 from moras.output.parts import Content, Opening, Picture, Section
 from moras.retraining.summary import ModelSummary, describe_recovery
 from moras.training.figures import training_curves
@@ -17,7 +17,8 @@ def model_content(folder: Path, member: ModelSummary, reasons: Sequence[str] = (
     """Its figures are saved in `folder`, which is the model's own or its run's."""
     card, result, texts = member.card, member.evaluation, list(reasons)
     if card:
-        chosen = "the best under PGD-10 on validation images" if card.validation else "the last"
+        best = "under PGD-10 on" if "pgd-10" in card.validation else "on clean"
+        chosen = f"the best {best} validation images" if card.validation else "the last"
         texts.append(
             f"It has {card.parameters:,} parameters, and was trained with the method "
             f"{card.training['method']}. "
@@ -33,9 +34,9 @@ def model_content(folder: Path, member: ModelSummary, reasons: Sequence[str] = (
         texts.append(f"The figures here are from {result.dataset}.")
     if not result:
         return Content(Opening(member.name, [*texts, "It has not been scored on test images yet."]))
-    return Content(
-        evaluation_opening(member.name, texts, result), evaluation_sections(folder, result)
-    )
+    sections = evaluation_sections(folder, result)
+    sections += choices_section(member.folder, "model", "How it was trained") if card else []
+    return Content(evaluation_opening(member.name, texts, result), sections)
 
 
 def training_section(folder: Path, members: Sequence[ModelSummary]) -> list[Section]:

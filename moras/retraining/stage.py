@@ -15,21 +15,21 @@ from fpbetter import Epoch
 from fpbetter.plugins import is_plugin
 from fpbetter.state import Tensors, tensor_group, unpack
 from fpbetter.training import DIVERGED, best_epoch
-from moras.data import Labelled
-from moras.errors import InputError
+from moras.choosing.budget import Share
+from moras.choosing.facts import Facts
+from moras.choosing.setup import Setup, locate, set_up
 from moras.evaluation.plan import Evaluation
 from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.targets import TargetModel
-from moras.evaluation.teachers import open_teacher
+from moras.nas.names import default_name
 from moras.output import terminal
 from moras.output.curves import Curves
-from moras.retraining.budget import within_budget, within_latency_limit
 from moras.retraining.summary import describe_recovery
+from moras.settings.decision import Decision
 from moras.settings.declarations import RetrainSettings
 from moras.settings.sources import Request
 from moras.storage.files import write_bytes, write_json
 from moras.training.driver import Assignment, drive
-from moras.training.locating import locate
 from moras.training.model import (
     CHECKPOINT_FILE,
     WEIGHT_FILES,
@@ -38,15 +38,15 @@ from moras.training.model import (
     probe_logits,
     read_history,
 )
-from moras.training.planning import Context, Setup, resolve
-from moras.training.sizes import NO_LIMITS, inference_cost, sized
+from moras.training.planning import Context
+from moras.training.sizes import NO_LIMITS, inference_cost
 from moras.training.spec import TrainSpec
 from moras.training.splits import write_split
 from moras.training.task import Train
 from moras.workers.hardware import Allocation
 from moras.workers.pool import Failure
 from moras.workers.progress import watching
-from search_spaces import Architecture, build
+from search_spaces import build
 from search_spaces.sizes import count_parameters
 
 TURNS = 16
@@ -60,38 +60,31 @@ class Retraining(Setup[RetrainSettings]):
 
     @classmethod
     def plan(
-        cls, arch: Architecture, name: str, request: Request, context: Context, out: Path | None
+        cls,
+        request: Request,
+        name: str | None,
+        context: Context,
+        out: Path | None = None,
+        *,
+        side_by_side: int = 1,
+        share: Share | None = None,
+        like: Decision | None = None,
     ) -> "Retraining":
-        """Without `out`, the folder is keyed by genes, since names move."""
-        request = request.overriding(arch=str(arch), space=arch.space)
-        folder = locate("model", request, context, out)
-        setup = resolve(RetrainSettings, request, folder, context, arch)
-        scored = setup.split.val if setup.settings.split == "val" else setup.context.dataset.test
-        check_evaluation(setup.settings, request.given, scored, context.dataset.classes)
-        if setup.settings.time_budget and request.given.keys() & {"steps", "channels"} == {"steps"}:
-            raise InputError("give --steps or --time-budget, not both")
-        teacher = open_teacher(setup.settings.teacher, setup.context.dataset, setup.split.train)
-        if setup.settings.time_budget and not setup.settings.steps:
-            setup = within_budget(
-                setup, replace(setup.new_spec(arch), teacher=teacher), request.given
-            )
-        if not folder.record():
-            setup = within_latency_limit(setup, arch)
+        folder, facts = locate("model", request, context, out), Facts(context, side_by_side)
+        setup = set_up(folder, request, facts, share, like)
+        own = {} if request.is_repeat else request.given
+        check_evaluation(setup.settings, own, setup.scored, context.dataset.classes)
         folder.check(setup.origin())
         context.hardware.allocate(1, 1, setup.settings.ranks)  # refuses more ranks than GPUs
-        spec = sized(setup.new_spec(arch), setup.settings)
-        own, unlimited = spec.blueprint, setup.settings.model_copy(update=NO_LIMITS)
-        if own != sized(setup.new_spec(arch), unlimited).blueprint:
+        spec = replace(setup.network(), teacher=facts.teacher(setup.settings))
+        built, name = spec.blueprint, name or default_name(spec.blueprint.architecture)
+        if built.architecture.genes and any(setup.decision.settings[n] for n in NO_LIMITS):
             terminal.note(
-                f"To meet the limits, {name} has {own.channels} channels and {own.cells} cells"
+                f"Within the limits, {name} has {built.channels} channels and {built.cells} cells"
             )
-        elif setup.settings.time_budget and arch.genes:
-            terminal.note(f"For its time, {name} has {own.channels} channels")
-        return cls(**vars(setup), spec=replace(spec, teacher=teacher), name=name)
-
-    @property
-    def scored(self) -> Labelled:
-        return self.split.val if self.settings.split == "val" else self.context.dataset.test
+        elif built.architecture.genes and setup.settings.time_budget:
+            terminal.note(f"For its time, {name} has {built.channels} channels")
+        return cls(**vars(setup), spec=spec, name=name)
 
     @property
     def is_finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""Every setting's type, default, help, check and scope. Presets override many of these defaults."""
+"""Every setting's type, default, help, check and scope. `choosing` refines some of the defaults."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -104,10 +104,19 @@ class Shared(Settings):
         return Threat(self.norm, self.epsilon)
 
 
+# What most users get, in the place of a `Recipe`'s own defaults, which are FP-Better's paper's.
+USUAL_RECIPE = {"batch_size": 128, "schedule": "trapezoid", "learning_rate": 0.14, "momentum": 0.8}
+USUAL_RECIPE |= {"noise": 1, "project": False, "clean_share": 0.2, "ramp": 0.4, "clean_weight": 0.4}
+_DEFAULTS = USUAL_RECIPE | {"method": "fp-better+", "epochs": 8, "label_smoothing": 0}
+
+
 def _settings_from_recipe(**scopes: Scope) -> Any:
     """Every field of `Recipe` is a setting, so a field is declared there alone."""
     declared: dict[str, Any] = {
-        name: (Annotated[field.annotation, field, scopes.get(name, Scope(0))], field.default)
+        name: (
+            Annotated[field.annotation, field, scopes.get(name, Scope(0))],
+            _DEFAULTS.get(name, field.default),
+        )
         for name, field in vars(Recipe)["__pydantic_fields__"].items()
         if name not in Shared.model_fields
     }
@@ -120,11 +129,11 @@ if TYPE_CHECKING:
 
 else:
     RecipeSettings = _settings_from_recipe(
-        epochs=Scope.SEARCH_ONLY,
+        **dict.fromkeys(
+            ("epochs", "batch_size", "learning_rate"), Scope.SEARCH_ONLY | Scope.CHOSEN
+        ),
         steps=Scope.SEARCH_ONLY,
         momentum=Scope.SEARCH_ONLY,
-        batch_size=Scope.SEARCH_ONLY,
-        learning_rate=Scope.SEARCH_ONLY,
         schedule=Scope.SEARCH_ONLY,
         weight_decay=Scope.SEARCH_ONLY,
         label_smoothing=Scope.SEARCH_ONLY,
@@ -135,14 +144,14 @@ else:
 class Training(RecipeSettings):
     space: str = "darts"
     """What genes describe: darts (32 genes), resnet, nb201, or your own as module:Class."""
-    channels: Annotated[int, Field(ge=2, le=1024), Scope.SEARCH_ONLY] = 16
+    channels: Annotated[int, Field(ge=2, le=1024), Scope.SEARCH_ONLY] = 48
     """Width of the first stage; it doubles at each reduction."""
-    cells: Annotated[int, Field(ge=1, le=200), Scope.SEARCH_ONLY] = 5
+    cells: Annotated[int, Field(ge=1, le=200), Scope.SEARCH_ONLY] = 2
     """Number of cells. In the space darts, two of them are reductions."""
-    skeleton: Annotated[Literal["dense", "residual", "plain"], Scope.INHERITED] = "residual"
+    skeleton: Annotated[Literal["dense", "residual", "plain"], Scope.INHERITED] = "dense"
     """dense sets the cells beside a fast trunk, residual only gives each a shortcut, and plain
     is the paper's, in which FP-Better has nothing to skip."""
-    stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 1
+    stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 2
     """2 halves the images in the first layer, for about a quarter of the cost."""
     max_parameters: Annotated[Amount | None, Scope.INHERITED] = None
     """The most parameters, such as 50k or 1.5M. A retraining is narrowed until it has no more."""
@@ -162,7 +171,7 @@ class Training(RecipeSettings):
 
 
 class EvaluationEffort(Settings):
-    test_images: Annotated[Count | None, Scope.EVALUATION] = None
+    test_images: Annotated[Count | None, Scope.EVALUATION, Scope.CHOSEN] = None
     """How many test images every attack is run on."""
     autoattack_images: Annotated[Count | None, Scope.EVALUATION] = None
     """A smaller, fixed number of them for AutoAttack."""
@@ -190,11 +199,12 @@ class CalibrateSettings(Training, Shared):
     attacks: Annotated[Attacks, Scope.SEARCH_ONLY] = ("fgsm", "bim", "pgd", "ffgsm", "transfer")
     """What networks are scored under: fgsm, bim, pgd, ffgsm, transfer, pgd-K, cw, margin."""
     references: Names = ()
-    """The networks, or `all` 18, whose errors give f2's means and deviations."""
+    """The networks, or `all` 18, whose errors give f2's means and deviations. Default: all in
+    calibrate, and none in a search."""
 
 
 class SearchSettings(CalibrateSettings):
-    budget: Annotated[int, Field(ge=1, le=1_000_000), Scope.RESUMABLE] = 200
+    budget: Annotated[int, Field(ge=1, le=1_000_000), Scope.RESUMABLE, Scope.CHOSEN] = 48
     """The number of trainings. A larger one extends a finished search."""
     strategy: Literal["surrogate", "nsga2", "random"] = "surrogate"
     """How candidates are chosen: by a model of the results, as in the paper, or at random."""
@@ -224,6 +234,12 @@ class SearchSettings(CalibrateSettings):
     def is_skipped(self) -> bool:
         """A time budget left no room for it, so there is only one network."""
         return bool(self.time_budget) and self.budget == 1
+
+    @property
+    def at_once(self) -> int:
+        """The most trainings that can be under way. nsga2 waits for each generation."""
+        size = self.population or self.defaults(1)["population"]
+        return min(self.budget, size) if self.strategy == "nsga2" else self.budget
 
     def defaults(self, workers: int) -> dict[str, int]:
         """Those that depend on the strategy, the budget and the hardware."""
@@ -273,7 +289,8 @@ class RunSettings(EvaluationEffort, SearchSettings):
 
 class TuneSettings(Training, Shared):
     arch: Annotated[str, BeforeValidator(parsing.architecture)] | None = None
-    """A finalist, a published cell, a residual network such as ResNet-18, or genes."""
+    """A finalist, a published cell, a residual network such as ResNet-18, or genes. Default: as
+    in retrain."""
     budget: Annotated[int, Field(ge=1, le=10_000), Scope.RESUMABLE] = 12
     """The number of trials. A larger one extends a finished tuning."""
     tune: Annotated[tuple[str, ...], BeforeValidator(parsing.tuned)] = ("mu",)
@@ -292,9 +309,9 @@ class TuneSettings(Training, Shared):
 
 class CompareSettings(TimedRetraining, Shared):
     arch: Names = ()
-    """Comma-separated architectures. For genes, repeat the flag."""
+    """Comma-separated architectures. For genes, repeat the flag. Default: as in retrain."""
     method: Annotated[tuple[str, ...], BeforeValidator(parsing.lower_case)] = ()  # type: ignore[assignment]
-    """Comma-separated training methods."""
+    """Comma-separated training methods. Default: as in retrain."""
     seeds: Annotated[Seeds, Scope.EVALUATION] = ()
     """Comma-separated seeds. Default: --seed and the next two."""
     vary: Annotated[tuple[str, ...], BeforeValidator(parsing.one_or_more)] = ()

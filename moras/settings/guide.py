@@ -1,6 +1,7 @@
 """What a command's help leads with, and the groups that its other settings fall into."""
 
 from moras.settings.declarations import COMMANDS
+from moras.settings.scopes import Scope, names_in
 
 EXAMPLES = {
     "search": ("--dataset digits", "--dataset ./photos --space resnet --time-budget 10m"),
@@ -10,31 +11,6 @@ EXAMPLES = {
     "tune": ("--dataset digits --arch DARTS",),
     "compare": ("--dataset digits --arch default-resnet --method fp-better+,trades",),
     "calibrate": ("--dataset digits --references ResNet-18,VGG-11",),
-}
-# With the defaults as a user meets them, which often come from a preset.
-DEFAULTS = {
-    "dataset": "cifar10",
-    "out": "a folder in ./runs",
-    "epsilon": "8/255",
-    "norm": "linf",
-    "time_budget": "none",
-    "device": "auto",
-    "seed": "0",
-    "pretrained": "off",
-    "dry_run": "off",
-    "max_latency": "none",
-    "baselines": "none",
-    "space": "darts",
-    "budget": "the preset's, such as 48 for a search on a CPU",
-    "method": "fp-better+",
-    "epochs": "chosen from the data and the hardware",
-    "attacks": "pgd-10,pgd-20,pgd-50,cw,margin,autoattack",
-    "test_images": "2,000 on a CPU, and all on a GPU",
-    "checks": "on",
-    "tune": "mu",
-    "arch": "none",
-    "vary": "none",
-    "references": "all",
 }
 MAIN = {
     "search": "dataset out epsilon time_budget space budget max_latency device seed dry_run",
@@ -63,17 +39,27 @@ GROUPS = {
     "replays ramp noise logit_penalty project clean_share",
     "Evaluation": "attacks test_images autoattack_images audit_images restarts checks checkpoint "
     "split transfer_from transfer_epochs transfer_source",
-    "Running": "config out dry_run seed device workers ranks ray time_limit tensorboard precision "
-    "kernels",
+    "Running": "config out dry_run verbose seed device workers ranks ray time_limit tensorboard "
+    "precision kernels",
 }
 
 
 def with_default(name: str, text: str, command: str) -> str:
-    text = " ".join(text.split())
-    default = DEFAULTS.get(name)
-    if command == "evaluate" and name in ("dataset", "epsilon", "norm", "out"):
-        default = "the model's own"
-    return f"{text} Default: {default}." if default and "Default:" not in text else text
+    kind, text = COMMANDS[command], " ".join(text.split())
+    if "Default:" in text:
+        return text
+    value = kind.model_fields[name].default if name in kind.model_fields else False
+    if command == "evaluate" and name in names_in(kind, Scope.FROM_MODEL):
+        value = "the model's own"
+    elif name in names_in(kind, Scope.CHOSEN):
+        value = "chosen for the data and the machine"
+    elif isinstance(value, bool):
+        value = "on" if value else "off"
+    elif isinstance(value, tuple) or value is None:
+        value = ",".join(value or ["none"])
+    elif name == "epsilon":
+        value = f"{255 * value:g}/255"
+    return f"{text} Default: {value}."
 
 
 def main_settings(command: str) -> dict[str, str]:

@@ -12,6 +12,7 @@ class Scope(Flag):
     RESUMABLE = auto()  # it may change whenever a folder is continued
     EVALUATION = auto()  # it changes no training, so only a search or a calibration fixes it
     KEPT = auto()  # its default is worked out once, and the folder keeps it
+    CHOSEN = auto()  # --help says that its default depends on the data and the machine
     DATA = auto()  # it decides which images are read
     PATH = auto()  # what it names may move, since the content is compared instead
     INHERITED = auto()  # a finalist's retraining takes it from the search

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, get_args
 
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from fpbetter.threat import DEFAULT_EPSILON
 from moras.errors import InputError, did_you_mean
-from moras.settings import parsing
+from moras.settings import migrate, parsing
 from moras.settings.declarations import (
     COMMANDS,
     Settings,
@@ -27,14 +27,10 @@ SECTIONS = {name: COMMANDS[name] for name in get_args(Stage)}
 _IN_WHEEL = Path(__file__).parents[1] / "presets"
 CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
 
-# What a time budget chooses. A later budget replaces these in a stored settings.json.
-FITTED = {"channels", "steps", "epochs", "validations", "crop", "shift", "noise", "max_channels"}
-FITTED_IN_A_SEARCH = {"budget", "rungs", "population", "lag", "steps", "epochs"}
-
-
-def is_stored_search(values: Values) -> bool:
-    """Only a search's settings.json gives all of these; a user gives steps or epochs."""
-    return values.keys() >= FITTED_IN_A_SEARCH
+MACHINES = ("cpu", "gpu", "demo")
+BUILT_IN = (*MACHINES, "fine-tuning")  # presets that are not files; see choosing/recipes.py
+LENGTHS = {"steps", "epochs", "budget"}
+OPEN_IF_NONE = {"image_size", "train_images", "steps", "population", "lag", "max_channels", "arch"}
 
 
 def under_norm(values: Values, given: Values) -> Values:
@@ -59,9 +55,31 @@ class Request:
 
     presets: tuple[str, ...]
     given: Values
+    inherited: frozenset[str] = frozenset()  # those of `given` that a finalist's search gave
+    is_repeat: bool = False  # they are from a settings.json, and so have met their time budget
+    defaults: dict[str, tuple[Any, str]] = field(default_factory=dict)  # a command's, with reasons
+    rivals: tuple[str, ...] = ()  # the architectures that it will be compared with
+
+    @property
+    def named(self) -> tuple[str, ...]:
+        return self.presets or (("table",) if self.given.get("table") else ())
+
+    def spelled(self, kind: type[Settings]) -> Values:
+        """What was given, as a folder stores it."""
+        given = {n: v for n, v in self.given.items() if v is not None or n not in OPEN_IF_NONE}
+        return as_json(kind, given)
+
+    def effort(self) -> Values:
+        """Whoever gives the number of test images means it for AutoAttack too, not a preset's."""
+        return {"autoattack_images": None} if self.given.get("test_images") else {}
 
     def over(self, inherited: Values) -> "Request":
-        return replace(self, given=under_norm(inherited, self.given) | self.given)
+        given = under_norm(inherited, self.given) | self.given
+        return replace(self, given=given, inherited=frozenset(given.keys() - self.given.keys()))
+
+    def with_network(self, architecture: Any) -> "Request":
+        """Folders are keyed by genes, since names move."""
+        return self.overriding(arch=str(architecture), space=architecture.space)
 
     def overriding(self, **values: Any) -> "Request":
         return replace(self, given=self.given | values)
@@ -88,26 +106,30 @@ class Sources:
     ) -> Request:
         """`shared` limits which settings outside the section's own table apply."""
         given: Values = {}
+        chosen: set[str] = set()
         for layer in self.layers:
-            own = _select(layer, kind, section, shared)
-            if own.get("time_budget") and is_stored_search(given):
-                given = {n: value for n, value in given.items() if n not in FITTED_IN_A_SEARCH}
-            elif own.get("time_budget") and given.get("time_budget") and given.get("steps"):
-                given = {name: value for name, value in given.items() if name not in FITTED}
+            # A run's settings.json has its search's values at the top, and they reach no further.
+            is_apart = "chosen" in layer and "retrain" in layer and section != "search"
+            reach = Shared.model_fields.keys() & {*(layer if shared is None else shared)}
+            own = _select(layer, kind, section, reach if is_apart else shared)
+            if own.get("time_budget") and chosen:
+                given, chosen = {n: given[n] for n in given.keys() - chosen - LENGTHS}, set()
             given = under_norm(given, own) | own
+            chosen = set(layer.get("chosen", chosen))
         # A preset's data set counts as given: it is needed before the rest is resolved.
         given = preset_values(self.presets, kind, section, only={"dataset"}) | given
-        return Request(self.presets, checked(kind, given).model_dump(include=set(given)))
+        given = checked(kind, given).model_dump(include=set(given))
+        return Request(self.presets, given, is_repeat=bool(chosen))
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in CONFIGS.rglob("*.toml"))
+    return sorted([*BUILT_IN, *(path.stem for path in CONFIGS.rglob("*.toml"))])
 
 
 def preset_layers(names: Sequence[str]) -> list[Values]:
     """Each preset, after those that it builds on."""
     layers = []
-    for name in names:
+    for name in (name for name in names if name not in BUILT_IN):
         layer = _read_file(next(CONFIGS.rglob(f"{name}.toml")))
         layers += [*preset_layers(layer.get("presets", [])), layer]
     return layers
@@ -124,32 +146,6 @@ def preset_values(
 
 def section_of(kind: type[Settings]) -> Stage:
     return cast(Stage, next(name for name, own in SECTIONS.items() if own is kind))
-
-
-def special_values(names: Sequence[str], kind: type[Settings], **chosen: str) -> Values:
-    """From the presets' tables for one method, skeleton or space, such as [for_space.resnet]."""
-    values: Values = {}
-    for layer in preset_layers(names):
-        # As ever, a later preset's setting replaces an earlier one's.
-        values = {
-            n: v for n, v in values.items() if n not in _select(layer, kind, section_of(kind))
-        }
-        for table in _tables_for(layer, chosen):
-            values |= _select(table, kind, section_of(kind))
-    return values
-
-
-def _tables_for(layer: Values, chosen: dict[str, str]) -> list[Values]:
-    """One table inside another applies where both do."""
-    tables = [layer.get(f"for_{setting}", {}).get(value) for setting, value in chosen.items()]
-    own = [table for table in tables if table]
-    return own + [inner for table in own for inner in _tables_for(table, chosen)]
-
-
-def default_preset(dataset: str, device: str) -> str:
-    if dataset in ("tiny-imagenet", "imagenet"):
-        return dataset
-    return "demo" if dataset == "digits" else "cpu" if device == "cpu" else "gpu"
 
 
 def checked(kind: type[S], values: Values) -> S:
@@ -200,8 +196,6 @@ def _select(
         values |= layer[name] if isinstance(layer.get(name), dict) else {}
     if values.get("autoattack_images"):  # a fixed number replaces an earlier layer's audit
         values.setdefault("audit_images", None)
-    if "test_images" in values and section != "tune":
-        values.setdefault("autoattack_images", None)
     return {name: value for name, value in values.items() if name in kind.model_fields}
 
 
@@ -215,9 +209,8 @@ def _read_file(path: Path) -> Values:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read config file {path}: {error}") from None
     settings = [name for kind in SECTIONS.values() for name in kind.model_fields]
-    others = ["presets", "rows", "source", *COMMANDS["run"].model_fields]
-    others += ["for_method", "for_skeleton", "for_space"] if path.is_relative_to(CONFIGS) else []
-    values = known(content, [*settings, *SECTIONS, *others], str(path))
+    others = ["presets", "rows", "source", "chosen", *COMMANDS["run"].model_fields]
+    values = migrate.config(known(content, [*settings, *SECTIONS, *others], str(path)))
     for section in SECTIONS.keys() & values.keys():
         if section != "tune" or isinstance(values[section], dict):
             fields = list(SECTIONS[section].model_fields)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from moras.errors import InputError, RunError
 
-FORMAT = 2
+FORMAT = 3
 
 
 @contextmanager

@@ -26,6 +26,7 @@ import torch
 from fpbetter.plugins import find_plugin, is_plugin
 
 OWN_PACKAGES = ("moras", "search_spaces", "fpbetter")
+CONTENT = 10
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 CONFIG_FILES = (".json", ".toml", ".yaml", ".yml", ".ini")
 # Their objects hold settings. Those of other libraries, such as loggers, change from run to run.
@@ -41,7 +42,10 @@ def plugin_fingerprint(*names: str) -> str | None:
 
 
 def fingerprint(root: object, *packages: str) -> str:
-    """`packages` count as the user's, even if they are installed."""
+    """`packages` count as the user's, even if they are installed.
+
+    Its first `CONTENT` digits are of the values alone, and the rest of how those are nested.
+    """
 
     def is_users(module: str) -> bool:
         package = module.partition(".")[0]
@@ -50,16 +54,20 @@ def fingerprint(root: object, *packages: str) -> str:
         file = getattr(sys.modules.get(package), "__file__", None) or STANDARD_LIBRARY
         return not file.startswith(STANDARD_LIBRARY) and "-packages" not in file
 
-    digest, waiting = hashlib.sha256(), deque([root])
-    seen: dict[int, object] = {}  # it keeps each alive, so that no id is used again
+    content, structure, waiting = hashlib.sha256(), hashlib.sha256(), deque([root])
+    seen: dict[int, tuple[int, object]] = {}  # it keeps each alive, so that no id is used again
     while waiting:
         value = waiting.popleft()
         if isinstance(value, PLAIN):
-            digest.update(repr(value).encode(errors="backslashreplace") + b"\0")
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            waiting.extend(_parts(value, is_users))
-    return digest.hexdigest()[:10]
+            content.update(repr(value).encode(errors="backslashreplace") + b"\0")
+            structure.update(b".")
+        elif id(value) in seen:
+            structure.update(b"=%d" % seen[id(value)][0])
+        else:
+            seen[id(value)], parts = (len(seen), value), list(_parts(value, is_users))
+            structure.update(b"(%d" % len(parts))
+            waiting.extend(parts)
+    return content.hexdigest()[:CONTENT] + structure.hexdigest()[:CONTENT]
 
 
 def _parts(value: Any, is_users: Any) -> Iterator[object]:

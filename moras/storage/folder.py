@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -13,10 +13,9 @@ from typing import Any, Literal, get_args
 from filelock import FileLock, Timeout
 
 from moras.errors import InputError
-from moras.settings.declarations import (
-    COMMANDS,
-    SearchSettings,
-)
+from moras.settings import migrate
+from moras.settings.decision import Decision
+from moras.settings.declarations import COMMANDS, SearchSettings
 from moras.settings.parsing import DATASETS
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Values
@@ -28,7 +27,7 @@ SETTINGS_OF = {kind: COMMANDS[COMMAND_OF.get(kind, "search")] for kind in get_ar
 
 RUNS = Path("runs")
 REPORT_FILE = "report.html"
-RECORD_FIELDS = {"finished", "presets", "data", "environments", "base", "settings"}
+RECORD_FIELDS = {"finished", "presets", "data", "environments", "settings"}
 LIBRARIES = ("moras", "torch", "numpy", "pymoo", "pyautoattack", "scikit-learn", "optuna")
 WORK_FILES = ("asked.jsonl", "networks.jsonl", "checkpoint.safetensors", "model.json")
 RESULT_FILES = ("settings.json", "candidates.jsonl", "finalists.json", "model.json")
@@ -60,7 +59,7 @@ def differences(kind: Kind, record: Values, settings: Values) -> dict[str, tuple
     if kind == "comparison":  # which stores only what was given
         unset = dict.fromkeys([*stored, *settings], "unset")
         stored, settings = unset | stored, unset | settings
-    stored = _defaults(kind) | stored  # for settings that came after the folder
+    stored = _defaults(kind) | stored
     return {n: (stored[n], v) for n, v in binding(kind, settings).items() if stored[n] != v}
 
 
@@ -72,6 +71,11 @@ def _defaults(kind: Kind) -> Values:
 def is_path(name: str, values: tuple[Any, Any]) -> bool:
     is_own_data = name == "dataset" and not any(value in DATASETS for value in values)
     return is_own_data or name in names_in(SearchSettings, Scope.PATH)
+
+
+def is_same_code(stored: str | None, code: str | None) -> bool:
+    """Earlier formats stored only the start of a fingerprint, or none."""
+    return (code or "").startswith(stored or "")
 
 
 def check_writable(path: Path) -> None:
@@ -102,9 +106,7 @@ def locked(path: Path) -> Iterator[None]:
 class Origin:
     """What a folder's results come from."""
 
-    presets: tuple[str, ...]
-    base: Values
-    settings: Values
+    decision: Decision
     data: str
     code: str | None = None  # a fingerprint of the user's plug-ins
 
@@ -126,7 +128,10 @@ class RunFolder:
             raise InputError(f"{self.path} holds a {record.get('kind')}, not a {self.kind}")
         if missing := RECORD_FIELDS - record.keys():
             raise InputError(f"{self.path / 'run.json'} is damaged: it lacks {min(missing)}")
-        return record
+        return migrate.record(record, self.path)
+
+    def defaults(self) -> Values:
+        return _defaults(self.kind)
 
     def check_settings(self, settings: Values) -> None:
         check_writable(self.path)
@@ -143,18 +148,18 @@ class RunFolder:
             )
 
     def check(self, origin: Origin) -> None:
-        self.check_settings(origin.settings)
+        self.check_settings(origin.decision.settings)
         record = self.record()
         if record and record["data"] != origin.data:
             raise InputError(
                 f"{self.path} was made with other data (fingerprint {record['data']}, "
                 f"not {origin.data}). Choose another --out"
             )
-        is_edited = record and record.get("code") not in (None, origin.code)
+        is_edited = record and not is_same_code(record.get("code"), origin.code)
         if is_edited and any((self.path / name).exists() for name in WORK_FILES):
             raise InputError(
-                f"your space, network, method or attack has changed since {self.path} was made. "
-                "Choose another --out"
+                f"your space, network, teacher, method or attack has changed since {self.path} "
+                "was made. Choose another --out"
             )
 
     @contextmanager
@@ -165,23 +170,22 @@ class RunFolder:
                 "format": FORMAT,
                 "kind": self.kind,
                 "finished": None,
-                "presets": origin.presets,
                 "data": origin.data,
                 "environments": [],
-                "base": origin.base,
             }
             environment = {"hardware": hardware, "libraries": library_versions()}
             if environment not in record["environments"]:
                 record["environments"].append(environment)
-            # A search that extends a `run` keeps that run's retraining settings.
-            settings = origin.settings
-            if "retrain" in record.get("settings", {}):
-                settings = record["settings"] | settings
-            write_json(
-                self.path / "run.json",
-                record | {"format": FORMAT, "settings": settings, "code": origin.code},
-            )
-            write_json(self.path / "settings.json", settings)
+            decision, earlier = origin.decision, record.get("settings", {})
+            if "retrain" in earlier:  # a search that extends a `run` keeps that run's settings
+                decision = replace(decision, settings=earlier | decision.settings)
+                if binding("model", earlier["retrain"]) != binding(
+                    "model", decision.settings["retrain"]
+                ):
+                    record.pop("models", None)
+            record |= asdict(decision) | {"format": FORMAT, "code": origin.code}
+            write_json(self.path / "run.json", record)
+            write_json(self.path / "settings.json", decision.as_config())
             yield
 
     def mark(self, *, finished: bool) -> None:

@@ -1,6 +1,7 @@
 """Mistakes in a training's settings, which are refused before any long work."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,21 +19,31 @@ from moras.settings.declarations import (
     SearchSettings,
     TrainingSettings,
 )
-from moras.settings.sources import Values
+from moras.settings.sources import Values, check_threat
+from moras.storage.files import short_hash
 from moras.storage.fingerprints import plugin_fingerprint
 from moras.storage.folder import Kind, binding
+from moras.training.model import WEIGHT_FILES, model_folder
 from moras.training.spec import TrainSpec, lacks_branches
 from moras.workers.hardware import Hardware
 from search_spaces import Architecture, build, find_architecture, find_space
 from search_spaces.catalog import SPACES
-from search_spaces.external import is_timm
+from search_spaces.external import TIMM, is_timm
 from search_spaces.memory import module_bytes
 
 MEMORY_SLACK = 2
 PGI_BYTES = 20  # for each pixel: two half-precision numbers, and a checkpoint's copies of them
 
 
-def check_names(settings: TrainingSettings, architecture: Architecture | None) -> None:
+def check_settings(
+    settings: TrainingSettings, architecture: Architecture | None, device: str
+) -> None:
+    check_threat(settings)
+    _check_names(settings, architecture)
+    check_kernel_settings(settings, device)
+
+
+def _check_names(settings: TrainingSettings, architecture: Architecture | None) -> None:
     with as_input_error():
         find_space(settings.space)
         find_architecture(settings.transfer_source)
@@ -60,7 +71,11 @@ def check_contrast(images: Labelled, threat: Threat) -> None:
         )
 
 
-def check_method_fits(settings: TrainingSettings, train: Labelled) -> None:
+def check_with_data(settings: TrainingSettings, train: Labelled, *, is_own: bool) -> None:
+    if named_method(settings.method).holds_out and len(train) < 3:
+        raise InputError(f"{settings.method} holds a batch out, so it needs more training images")
+    if is_own:
+        check_contrast(train, settings.threat)
     ranks = getattr(settings, "ranks", 1)
     if min(settings.batch_size, len(train)) < 4 * ranks > 4:
         raise InputError(f"--ranks {ranks} needs batches of at least {4 * ranks} images")
@@ -129,11 +144,19 @@ def check_memory(spec: TrainSpec, hardware: Hardware) -> None:
 
 
 def code_fingerprint(kind: Kind, settings: Values) -> str | None:
-    """Of the user's own code that decides what a folder with these settings holds."""
+    """Of the user's own code and weights that decides what a folder with these settings holds."""
     if kind == "comparison":  # each of its models has a folder of its own
         return None
     own = binding(kind, settings)
     names = [own.get("space", ""), own.get("method", ""), *own.get("attacks", ())]
     names += [own.get("arch") or "", own.get("teacher") or ""]
     with as_input_error():
-        return plugin_fingerprint(*(name for name in names if not is_timm(name)))
+        code = plugin_fingerprint(*(name for name in names if not is_timm(name)))
+    # A stored teacher's weights, and those of a timm network in a folder of the user's.
+    folders = (Path(name.removeprefix(TIMM)) for name in names[-2:] if "/" in name)
+    files = (path for folder in folders if (path := _weights_in(folder)).is_file())
+    return "".join([code or "", *(short_hash(path.read_bytes()) for path in files)]) or None
+
+
+def _weights_in(folder: Path) -> Path:
+    return model_folder(folder) / WEIGHT_FILES["best"]

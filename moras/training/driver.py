@@ -1,5 +1,6 @@
 """The one loop that keeps a pool busy with trainings, and stores their checkpoints."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +29,9 @@ def drive(
     while True:
         while pool.has_room and (new := next(work, None)):
             task = new.task
+            if new.checkpoint_path:  # so that even a short time limit leaves something stored
+                often = min(task.save_seconds, (pool.deadline - time.monotonic()) / 8)
+                task = replace(task, save_seconds=often)
             if new.checkpoint_path and new.checkpoint_path.exists():
                 task = replace(task, checkpoint=read_checkpoint(new.checkpoint_path)[0])
             pool.submit(new, task)

@@ -19,6 +19,7 @@ from fpbetter.state import unpack
 from moras.data.decoding import Sizing
 from moras.errors import InputError, one_line
 from moras.output import terminal
+from moras.settings import migrate
 from moras.storage.files import FORMAT, read_json, read_versioned
 from search_spaces import Architecture, Blueprint, build
 
@@ -56,9 +57,7 @@ class ModelCard(BaseModel):
     @property
     def sizing(self) -> Sizing:
         channels, height, width = self.image_shape
-        return Sizing(
-            height, width, self.central_share, channels, self.settings.get("bit_depth", 16)
-        )
+        return Sizing(height, width, self.central_share, channels, self.settings["bit_depth"])
 
 
 def merit(validation: dict[str, float]) -> float:
@@ -68,7 +67,8 @@ def merit(validation: dict[str, float]) -> float:
 
 def read_card(folder: Path) -> ModelCard:
     try:
-        return ModelCard(**read_versioned(folder / "model.json"))
+        card = ModelCard(**read_versioned(folder / "model.json"))
+        return card.model_copy(update={"settings": migrate.settings(card.settings)})
     except ValidationError as error:
         raise InputError(f"cannot open the model in {folder}: {one_line(error)}") from None
 

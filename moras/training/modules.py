@@ -7,7 +7,7 @@ from torch import nn
 
 from fpbetter.plugins import FROM_MAIN, MAIN
 from moras.errors import InputError, one_line
-from moras.storage.fingerprints import fingerprint
+from moras.storage.fingerprints import CONTENT, fingerprint
 
 
 def registered(module: nn.Module) -> str:
@@ -16,7 +16,7 @@ def registered(module: nn.Module) -> str:
         kept = copy.deepcopy(module).cpu()
     except Exception as error:  # a user's module may hold anything
         raise InputError(f"cannot copy the network: {one_line(error)}") from None
-    name = f"{MAIN}{type(module).__name__}_{fingerprint([kept, kept.state_dict()])}"
+    name = f"{MAIN}{type(module).__name__}_{fingerprint([kept, kept.state_dict()])[:CONTENT]}"
     FROM_MAIN[name] = partial(_copy_of, kept)
     return name
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import torch
 
-from fpbetter import Recipe, Trainer, perturb
+from fpbetter import Recipe, perturb
 from fpbetter.attacks import ATTACKS
 from fpbetter.batching import CPU_BATCH, scoring_batch_size
 from fpbetter.images import batch_count
@@ -66,23 +66,14 @@ class Probe:
             recipe = replace(self.spec.recipe, epochs=1, steps=None, learning_rate=1e-3)
             recipe = replace(recipe, fit_head=False, recover=False)
             size = min(recipe.batch_size, len(images))
-            batches = images[torch.arange(size * self.steps) % len(images)]
-            # The whole network first, which sets the peak memory and compiles every kernel.
-            warm_up = Trainer(model, batches[:size], replace(recipe, sampled_share=0)).run_epoch()
-            teacher = self.spec.teacher.new_model(worker.device) if self.spec.teacher else None
-            step = (
-                Trainer(
-                    model,
-                    batches,
-                    recipe,
-                    teacher=teacher,
-                    extra=self.spec.extra,
-                    distributed=worker.distributed,
-                )
-                .run_epoch()
-                .seconds
-                / self.steps
+            rows, spec = (
+                torch.arange(size * self.steps) % len(images),
+                replace(self.spec, recipe=recipe),
             )
+            # The whole network first, which sets the peak memory and compiles every kernel.
+            whole = spec.with_recipe(sampled_share=0)
+            warm_up = whole.trainer(model, worker, rows=rows[:size]).run_epoch()
+            step = spec.trainer(model, worker, rows=rows).run_epoch().seconds / self.steps
             setup += max(0.0, min(warm_up.seconds - step, step))
         many = max(2, min(64, scoring_batch_size("cpu", images[:1].to("cpu").pixels.shape)))
         batch = images[torch.arange(many) % len(images)].to(worker.device)

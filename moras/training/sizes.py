@@ -66,6 +66,10 @@ def typical_of(name: str) -> Architecture:
     return Architecture(space.default or space.smallest()[0], space=name)
 
 
+def smallest_of(name: str) -> Architecture:
+    return Architecture(find_space(name).smallest()[0], space=name)
+
+
 def common_cost(spec: TrainSpec) -> float:
     """Of a step of the space's default network, at the spec's sizes."""
     default = typical_of(spec.blueprint.architecture.space)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fpbetter import Recipe, Trainer
 from fpbetter.batching import scoring_batch_size
@@ -22,6 +22,7 @@ from search_spaces.memory import rough_bytes
 from search_spaces.references import is_residual
 
 LARGER = "larger"  # the shared array with larger copies of the training images, for crops
+EVERY_ROW = slice(None)
 
 
 class Buildable(Protocol):
@@ -86,11 +87,18 @@ class TrainSpec:
         placed: nn.Module = model.to(device)
         return placed
 
-    def trainer(self, model: nn.Module, worker: Worker, *, validated: bool = False) -> Trainer:
+    def trainer(
+        self,
+        model: nn.Module,
+        worker: Worker,
+        *,
+        validated: bool = False,
+        rows: Tensor | slice = EVERY_ROW,
+    ) -> Trainer:
         has_larger = self.recipe.warps and f"{LARGER}/labels" in worker.arrays
         return Trainer(
             model,
-            worker.images(LARGER if has_larger else "train"),
+            worker.images(LARGER if has_larger else "train")[rows],
             self.recipe,
             (worker.images("val") or None) if validated else None,
             size=self.image_shape[1:],

@@ -9,7 +9,10 @@ from statistics import fmean
 
 from fpbetter import Epoch
 from fpbetter.training import DIVERGED
+from moras.choosing.facts import Facts
+from moras.choosing.setup import Setup, locate, set_up
 from moras.errors import InputError, RunError
+from moras.nas.names import default_name
 from moras.output import terminal
 from moras.results import TuningResult
 from moras.retraining.costs import epochs_cost, retraining_costs
@@ -21,9 +24,7 @@ from moras.settings.sources import Request, Values, config_file
 from moras.storage.files import write_bytes, write_json
 from moras.training.costs import Estimate
 from moras.training.driver import Assignment, drive
-from moras.training.locating import locate
-from moras.training.planning import Context, Setup, resolve
-from moras.training.sizes import sized
+from moras.training.planning import Context
 from moras.training.spec import TrainSpec
 from moras.training.task import Train, Trained
 from moras.tuning.study import (
@@ -39,7 +40,6 @@ from moras.tuning.verdict import Leader, Verdict, print_verdict, trial_rows, ver
 from moras.workers.hardware import Allocation
 from moras.workers.pool import Failure
 from moras.workers.progress import watching
-from search_spaces import Architecture
 
 BEST_FILE, RANKING_ATTACKS = "best.toml", ("margin", "autoattack")
 
@@ -52,19 +52,18 @@ class Tuning(Setup[TuneSettings]):
 
     @classmethod
     def plan(
-        cls, arch: Architecture, name: str, request: Request, context: Context, out: Path | None
+        cls, request: Request, name: str | None, context: Context, out: Path | None
     ) -> "Tuning":
-        request = request.overriding(arch=str(arch), space=arch.space)
         folder = locate("tuning", request, context, out)
-        setup = resolve(TuneSettings, request, folder, context, arch)
-        spec, val = sized(setup.new_spec(arch), setup.settings), len(setup.split.val)
+        setup = set_up(folder, request, Facts(context))
+        setup = setup.with_budget(len(TrialJournal(folder.path).asked))
+        spec, val = setup.network(), len(setup.split.val)
         _check_that_mu_acts(spec)
-        if (request.given.get("autoattack_images") or 0) > val:
+        if not request.is_repeat and (request.given.get("autoattack_images") or 0) > val:
             raise InputError(f"--autoattack-images is over the {val:,} validation images")
-        budget = max(setup.settings.budget, len(TrialJournal(folder.path).asked))
-        allocation = context.hardware.allocate(budget, spec.bytes_needed)
-        setup = setup.keeping(budget, {"lag": allocation.workers})
+        allocation = context.hardware.allocate(setup.settings.budget, spec.bytes_needed)
         folder.check(setup.origin())
+        name = name or default_name(spec.blueprint.architecture)
         return cls(**vars(setup), spec=spec, name=name, allocation=allocation)
 
     def study(self) -> Study:
@@ -75,7 +74,7 @@ class Tuning(Setup[TuneSettings]):
         settings, study = self.settings, self.study()
         like_a_trial, left = self.repeats_of(study.default), settings.budget - len(study.results)
         trials = [(like_a_trial[0], settings.epochs)] * left
-        costs = [epochs_cost("tune", settings, trials, self.allocation)]
+        costs = [epochs_cost("tune", self.decision, trials, self.allocation)]
         if not settings.leaders:
             return costs
         repeats = like_a_trial * min(settings.leaders + 1, settings.budget)
@@ -83,7 +82,7 @@ class Tuning(Setup[TuneSettings]):
             repeats = [
                 new for trial in self.leaders(study) for new in self.repeats_of(trial.params)
             ]
-        return costs + [replace(cost, settings=settings) for cost in retraining_costs(repeats)]
+        return costs + [replace(cost, decision=self.decision) for cost in retraining_costs(repeats)]
 
     def run(self) -> TuningResult:
         """Call it while the folder is `claimed`."""
@@ -105,7 +104,7 @@ class Tuning(Setup[TuneSettings]):
         best = verdict.leaders[0].params if verdict else ranked[0].params
         write_json(path / "tuning.json", {"best": best, **(asdict(verdict) if verdict else {})})
         # The whole recipe, since the best values hold for this schedule and size.
-        config = config_file(self.presets, "retrain", self._training_settings() | best)
+        config = config_file(self.decision.presets, "retrain", self._training_settings() | best)
         write_bytes(path / BEST_FILE, config)
         self.folder.mark(finished=True)
         print_verdict(verdict, best)
@@ -163,7 +162,7 @@ class Tuning(Setup[TuneSettings]):
         return self.settings.model_dump(mode="json", include=names)
 
     def repeats_of(self, params: Params) -> list[Retraining]:
-        settings, val, arch = self.settings, len(self.split.val), self.spec.blueprint.architecture
+        settings, val = self.settings, len(self.split.val)
         given = self._training_settings() | params
         given |= {"split": "val", "attacks": RANKING_ATTACKS, "checkpoint": "best", "checks": False}
         given |= {
@@ -172,9 +171,9 @@ class Tuning(Setup[TuneSettings]):
             "autoattack_images": min(settings.autoattack_images or val, val),
         }
         seeds = range(settings.seed + 1, settings.seed + 1 + settings.repeats)
-        requests = (Request(self.presets, given | {"seed": seed}) for seed in seeds)
+        requests = (Request(tuple(self.decision.presets), given | {"seed": seed}) for seed in seeds)
         context = self.context.within(self.folder.path / "models")
-        return [Retraining.plan(arch, self.name, request, context, None) for request in requests]
+        return [Retraining.plan(request, self.name, context) for request in requests]
 
     def _repeat(self, trials: list[Trial]) -> Verdict:
         outcomes = finish([new for trial in trials for new in self.repeats_of(trial.params)])

@@ -20,10 +20,11 @@ from helpers import (
 )
 
 from moras import load
+from moras.choosing.recipes import starting_values
 from moras.data import Dataset
 from moras.nas.names import find_finalist
 from moras.settings.declarations import RetrainSettings, SearchSettings
-from moras.settings.sources import Sources, preset_names, preset_values
+from moras.settings.sources import Sources, preset_names
 from search_spaces.genome import canonical
 
 
@@ -67,7 +68,7 @@ def test_a_rerun_keeps_its_population_and_changes_no_result(moras):
     moras(*words, "--budget", 2)
     moras(*words, "--budget", 1)
     assert snapshot(folder) == before
-    assert "  population = 15\n" in moras(*words, "--budget", 100, "--dry-run").out
+    assert "  population = 15\n" in moras(*words, "--budget", 100, "--dry-run", "--verbose").out
 
 
 def test_a_search_with_no_fit_candidate_says_why(moras):
@@ -215,7 +216,7 @@ def test_run_retrains_and_evaluates_every_finalist(moras):
 
 
 def test_a_dry_run_prints_the_cost_and_stores_nothing(moras, finished_model):
-    out = moras("run", *TINY, "--budget", 3, "--epsilon", "8/255", "--dry-run").out
+    out = moras("run", *TINY, "--budget", 3, "--epsilon", "8/255", "--dry-run", "--verbose").out
     assert f"  epsilon = {8 / 255}\n" in out
     assert "In all, 6 training(s)" in out
     assert (
@@ -237,8 +238,8 @@ def test_files_then_flags_win_and_a_file_may_be_saved_on_windows():
 
 @pytest.mark.parametrize("name", sorted(set(preset_names()) - {"table", "fine-tuning"}))
 def test_a_retraining_is_longer_than_a_candidates_in_every_preset(name):
-    search = SearchSettings(**preset_values([name], SearchSettings, "search"))
-    retrain = RetrainSettings(**preset_values([name], RetrainSettings, "retrain"))
+    search = SearchSettings(**starting_values([name], SearchSettings, "search"))
+    retrain = RetrainSettings(**starting_values([name], RetrainSettings, "retrain"))
     assert retrain.epochs > search.epochs
 
 

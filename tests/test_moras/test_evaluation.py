@@ -11,12 +11,13 @@ from scipy.stats import binomtest
 
 from fpbetter import outcomes
 from moras import load
+from moras.choosing.recipes import starting_values
 from moras.data import Dataset
 from moras.evaluation.chunks import asked_chunks
 from moras.evaluation.queries import Queried
 from moras.evaluation.result import EvaluationResult, interval
 from moras.settings.declarations import EvaluateSettings
-from moras.settings.sources import Sources, preset_values
+from moras.settings.sources import Sources
 
 PLUGINS = """
 import torch
@@ -251,8 +252,9 @@ def test_images_that_no_attack_saw_are_not_in_the_headline(moras, finished_model
 @pytest.mark.parametrize("preset", ["demo", "cpu", "gpu"])
 def test_the_default_evaluation_has_margin_on_all_images_and_an_audit(preset):
     def images(**flags):
-        values = preset_values([preset], EvaluateSettings, "retrain")
-        values |= Sources.read([], flags).request(EvaluateSettings, "retrain").given
+        request = Sources.read([], flags).request(EvaluateSettings, "retrain")
+        values = starting_values([preset], EvaluateSettings, "retrain")
+        values |= request.effort() | request.given
         return {c.attack: c.stop for c in asked_chunks(EvaluateSettings(**values), 10_000, "cpu")}
 
     assert 64 <= images()["autoattack"] < images()["margin"] == images()["clean"]

@@ -1,14 +1,13 @@
 """Which folder a command means, and which settings reach it."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 from helpers import QUICK, TINY, coloured_images, read, snapshot, write_class_folders
 
+from moras.choosing.recipes import ROWS
 from moras.nas.calibration import Calibration
 from moras.pipeline.stage import Run
-from moras.settings import sources
 from moras.settings.sources import Request, Sources
 from moras.training.planning import Context
 
@@ -18,15 +17,10 @@ COMPARE = ["compare", *TINY, "--arch", "DARTS", "--epochs", 2, "--attacks", "fgs
 
 
 @pytest.fixture
-def change_presets(tmp_path, monkeypatch):
-    def change():
-        configs = Path(shutil.copytree(sources.CONFIGS, tmp_path / "configs"))
-        for name, line in (("demo", "p_min = 0.7\nweight_decay = 0"), ("gpu", "noise = 1.5")):
-            path = configs / f"{name}.toml"
-            path.write_text(f"{line}\n{path.read_text()}")
-        monkeypatch.setattr(sources, "CONFIGS", configs)
-
-    return change
+def change_presets(monkeypatch):
+    return lambda: monkeypatch.setitem(
+        ROWS, "demo", ROWS["demo"] | {"p_min": 0.7, "weight_decay": 0}
+    )
 
 
 def test_a_changed_preset_makes_no_run_train_again(moras, change_presets):

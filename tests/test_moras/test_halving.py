@@ -4,28 +4,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import candidates, read
+from helpers import candidates, read, timed_as
 from simulation import SimulatedPool
 
 from fpbetter import Recipe
 from moras.nas.archive import archive_of
 from moras.nas.candidates import Candidate, SearchJournal
 from moras.nas.domain import Domain
-from moras.nas.halving import rung_sizes
 from moras.nas.scheduler import schedule
 from moras.nas.stage import Search
 from moras.nas.strategies import STRATEGIES, Surrogate
-from moras.pipeline.members import Member
 from moras.pipeline.stage import Run
 from moras.settings.declarations import SearchSettings
 from moras.settings.sources import Sources
-from moras.training.costs import Estimator
 from moras.training.planning import Context
 from moras.training.probe import Timing
+from moras.training.rungs import rung_sizes
 from moras.training.sizes import typical_of, within_latency
 from moras.training.spec import TrainSpec
 from moras.training.task import Trained
-from moras.workers.hardware import Hardware
 from search_spaces import Architecture, Blueprint, find_space
 
 SPACE = find_space("darts")
@@ -162,9 +159,7 @@ def test_the_latency_objective_names_the_quickest_first_and_keeps_its_width(mora
 
 def test_a_timed_run_keeps_its_folders_on_other_workers_and_from_its_settings(moras, monkeypatch):
     timing = Timing(0, 0.5, (0, 1e-4), (0, 1e-4), 0, 0)  # so that the budget allows few steps
-    monkeypatch.setattr(Hardware, "seconds_in_use", 0)
-    monkeypatch.setattr(Estimator, "measure", lambda _self, probes, _arrays: [timing] * len(probes))
-    monkeypatch.setattr("moras.retraining.budget._Stopwatch.timed", lambda *_: timing)
+    timed_as(monkeypatch, lambda _width: timing)
     words = ["run", *SMALL[:10], "--time-budget", "40s", "--baselines", "deep-resnet"]
     words += ["--channels", 4, "--retrain.channels", 4, "--retrain.attacks", "fgsm", "--no-checks"]
     moras(
@@ -201,12 +196,11 @@ def test_the_widest_network_within_a_latency_is_found_past_slower_narrow_ones(mo
 
 def test_a_run_too_short_for_a_search_gives_the_default_network_all_of_its_time(monkeypatch):
     timing = Timing(0, 0.5, (0, 1e-4), (0, 1e-4), 0, 0)
-    monkeypatch.setattr(Estimator, "measure", lambda _self, probes, _arrays: [timing] * len(probes))
-    monkeypatch.setattr("moras.retraining.budget._Stopwatch.timed", lambda *_: timing)
+    timed_as(monkeypatch, lambda _width: timing)
     flags = {"dataset": "digits", "device": "cpu", "space": "resnet", "time_budget": 100}
     run = Run.plan(Sources.read([], flags), None)
     assert (run.search.settings.budget, run.search.first) == (1, [find_space("resnet").default])
-    member = Member("finalist", "", typical_of("resnet"), run.members.given)
+    member = run.members.finalist(typical_of("resnet"), "a finalist")
     assert run.members.side_by_side([member])[0].settings.time_budget == 100
 
 
@@ -222,8 +216,7 @@ def test_a_skipped_search_names_its_network_even_if_its_few_steps_taught_it_noth
 
 def test_a_time_budget_is_only_taken_as_met_from_a_stored_search(moras, monkeypatch):
     timing = Timing(0, 0.5, (0, 1e-4), (0, 1e-4), 0, 0)
-    monkeypatch.setattr(Hardware, "seconds_in_use", 0)
-    monkeypatch.setattr(Estimator, "measure", lambda _self, probes, _arrays: [timing] * len(probes))
+    timed_as(monkeypatch, lambda _width: timing)
     words = ["search", *SMALL[:10], "--channels", 4, "--workers", 1, "--budget", 2, "--lag", 4]
     assert "needs a --time-budget" in moras(*words, "--time-budget", "1s", code=2).err
     moras(*words, "--epochs", 1, "--out", "s")

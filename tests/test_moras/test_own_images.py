@@ -277,10 +277,10 @@ def test_presets_adapt_to_few_uneven_images_but_flags_do_not(own, moras):
     for path in list((own / "class00").iterdir())[:20]:
         path.unlink()
     words = ["retrain", "--dataset", own, "--arch", "DARTS", "--device", "cpu", "--cells", 1]
-    out = moras(*words, "--dry-run").out
+    out = moras(*words, "--dry-run", "--verbose").out
     for line in ("epochs = 214", "batch_size = 16", "balance = true", "stem_stride = 1"):
         assert f"  {line}\n" in out
-    out = moras(*words, "--epochs", 2, "--no-flip", "--dry-run").out
+    out = moras(*words, "--epochs", 2, "--no-flip", "--dry-run", "--verbose").out
     assert "  epochs = 2\n" in out
     assert "  flip = false\n" in out
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import coloured_images, read, write_class_folders
+from helpers import coloured_images, read, timed_as, write_class_folders
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -16,10 +16,14 @@ from torchvision.models.resnet import BasicBlock, ResNet
 
 import moras
 from fpbetter.plugins import FROM_MAIN
+from moras.choosing.choose import choose
+from moras.choosing.facts import Facts
 from moras.comparison.stage import Comparison
 from moras.data import Dataset
-from moras.settings.sources import Sources
-from moras.training.adapting import common_size
+from moras.settings.declarations import RetrainSettings
+from moras.settings.sources import Request, Sources
+from moras.training.planning import Context
+from moras.training.probe import Timing
 
 PIXELS, LABELS = coloured_images(90, 0, size=16)
 QUICK = {"device": "cpu", "epochs": 2, "attacks": "fgsm", "checks": False}
@@ -188,7 +192,13 @@ def test_fine_tuning_suits_the_epsilon(threat, expected, tiny_timm):
         (128, {}, ["own_net:Net"], 64),
     ],
 )
-def test_few_photos_get_more_pixels_where_those_cost_little(side, given, names, expected):
+def test_few_photos_get_more_pixels_where_those_cost_little(
+    side, given, names, expected, monkeypatch
+):
     pixels, labels = coloured_images(12, 1, size=4)
     write_class_folders(Path("photos"), pixels.repeat(side // 4, 1).repeat(side // 4, 2), labels)
-    assert common_size(given, Dataset("photos", None), names) == {"image_size": expected}
+    Path("own_net.py").write_text(NETWORK)
+    timed_as(monkeypatch, lambda _width: Timing(0, 0.01, (0, 0), (0, 0), 0, 0))
+    request = Request((), given | {"dataset": "photos", "device": "cpu"}, rivals=tuple(names))
+    decision = choose(RetrainSettings, request, Facts(Context.open(request.given)))
+    assert decision.settings["image_size"] == expected

@@ -98,7 +98,7 @@ def test_mirroring_may_swap_colours_alone():
 def test_the_data_decides_mirroring_unless_the_user_does(moras):
     pixels = np.clip([*arrows(60, 16), *arrows(60, 16)[..., ::-1]], 0, 255).astype(np.uint8)
     np.savez("own.npz", x=pixels, y=np.arange(120) // 60)
-    words = ["search", "--dataset", "own.npz", *QUICK, "--budget", 1, "--dry-run"]
+    words = ["search", "--dataset", "own.npz", *QUICK, "--budget", 1, "--dry-run", "--verbose"]
     assert "  flip = false\n" in moras(*words).out
     assert "  flip = true\n" in moras(*words, "--flip").out
 

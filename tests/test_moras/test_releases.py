@@ -11,13 +11,15 @@ import torch
 from helpers import ROOT, candidates, read
 
 from moras import load
+from moras.choosing.recipes import starting_values
 from moras.comparison.grid import Grid
 from moras.data import Dataset
+from moras.settings import migrate
 from moras.settings.declarations import COMMANDS
-from moras.settings.sources import Sources, preset_names, preset_values
+from moras.settings.sources import Sources, preset_names
 from moras.storage.files import FORMAT
 
-STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)]
+STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT)]
 PINNED = read(ROOT / "tests/stored/paper-presets.json")
 
 
@@ -53,11 +55,11 @@ def test_a_stored_checkpoint_continues(stored, moras):
     assert next(losses) == pytest.approx(next(losses), rel=0.1)
 
 
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
+@pytest.fixture(scope="module", params=[1, 2])
+def release(request, tmp_path_factory):
     """A stopped and a finished folder of each long command, with the commands that made them."""
     folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(STORED[0] / "commands.tar.xz") as archive:
+    with tarfile.open(STORED[request.param - 1] / "commands.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 
@@ -72,13 +74,11 @@ def finished_work(folder):
     "case",
     [f"digits/{name}" for name in COMMANDS] + ["folder/run", "folder/compare"],
 )
-def test_a_command_of_the_first_release_repeats_no_work(
-    case, state, first_release, moras, monkeypatch
-):
-    monkeypatch.chdir(first_release / case / state)
-    words, (folder,) = read(first_release / "commands.json")[case], Path("runs").iterdir()
+def test_a_command_of_an_earlier_release_repeats_no_work(case, state, release, moras, monkeypatch):
+    monkeypatch.chdir(release / case / state)
+    words, (folder,) = read(release / "commands.json")[case], Path("runs").iterdir()
     if case.startswith("folder"):  # its images have moved since
-        words = [*words, "--dataset", first_release / "images", "--out", folder]
+        words = [*words, "--dataset", release / "images", "--out", folder]
     before, folders = finished_work(folder), set(Path().rglob("run.json"))
     said = moras(*words).err
     after = finished_work(folder)
@@ -93,8 +93,9 @@ def test_a_command_of_the_first_release_repeats_no_work(
 def test_the_papers_presets_stay_the_papers(name):
     for stage in ("search", "retrain"):
         kind, pinned = COMMANDS[stage], PINNED[stage] | PINNED[name][stage]
-        resolved = kind(**preset_values([name], kind, stage)).model_dump(mode="json")
-        assert resolved == kind().model_dump(mode="json") | pinned
+        resolved = kind(**starting_values([name], kind, stage)).model_dump(mode="json")
+        unpinned = {n: v for n, v in migrate.EARLIER.items() if n in resolved}
+        assert resolved == kind().model_dump(mode="json") | unpinned | pinned
     if "rows" in PINNED[name]:
         rows = Grid.read(Sources.read([name], {})).rows
         own = [row.settings | ({"search": row.search} if row.search else {}) for row in rows]

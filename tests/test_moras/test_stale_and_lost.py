@@ -111,7 +111,7 @@ def test_a_finalist_comes_from_the_search_of_its_data_with_its_choices(moras, re
     words = ["retrain", "--arch", "MORNet-images-1", *QUICK, "--dataset"]
     assert "--from runs/q" in refused(*words, "r/images")
     for data in (["p/images"], ["r/images", "--from", "runs/p"]):
-        result = moras(*words, *data, "--dry-run")
+        result = moras(*words, *data, "--dry-run", "--verbose")
         assert "taken from runs/p" in result.err
         assert f"  epsilon = {2 / 255}\n" in result.out
         assert "  flip = false\n" in result.out

@@ -1,16 +1,12 @@
 """The sizes that fill a time budget, on a made-up machine, and the defaults around them."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from helpers import coloured_images, read, write_class_folders
+from helpers import coloured_images, decided, read, timed_as, write_class_folders
 
-from moras.retraining.budget import _Stopwatch
-from moras.settings.declarations import RetrainSettings
-from moras.settings.sources import preset_values, special_values
-from moras.training.adapting import suited_to_length
 from moras.training.probe import Timing
+from moras.workers.hardware import Hardware
 
 DIGITS = ["retrain", "--dataset", "digits", "--device", "cpu", "--attacks", "fgsm", "--no-checks"]
 
@@ -20,11 +16,11 @@ def timed_widths(monkeypatch):
     """A step takes 100 s at 32 channels, so that the real time of a test does not count."""
     widths = []
 
-    def timed(self, width, steps=0):
+    def timing(width):
         widths.append(width)
         return Timing(0, 100 * (width / 32) ** 1.5, (0, 0), (0, 0), 0, 0)
 
-    monkeypatch.setattr(_Stopwatch, "timed", timed)
+    timed_as(monkeypatch, timing)
     return widths
 
 
@@ -79,7 +75,9 @@ def test_real_steps_are_timed(moras):
     ],
 )
 def test_a_longer_training_gets_more_against_overfitting(epochs, expected):
-    assert suited_to_length({"validations": 2}, epochs, (3, 32, 32)) == expected
+    write_class_folders(Path("train"), *coloured_images(30, 0))
+    write_class_folders(Path("test"), *coloured_images(3, 1))
+    assert decided(data_dir=".", epochs=epochs).settings.items() >= expected.items()
 
 
 def test_the_papers_method_and_skeleton_keep_their_own_defaults(moras):
@@ -105,7 +103,7 @@ def test_the_papers_method_and_skeleton_keep_their_own_defaults(moras):
 
 
 def test_the_gpu_preset_has_a_deeper_default_network(moras):
-    said = moras(*DIGITS, "--config", "gpu", "--channels", 4, "--dry-run").out
+    said = moras(*DIGITS, "--config", "gpu", "--channels", 4, "--dry-run", "--verbose").out
     assert "0,1,1,1,1,1,1,1,0,0,2,0,2" in said
 
 
@@ -140,20 +138,14 @@ def test_a_length_that_contradicts_the_budget_is_refused(moras, timed_widths, fl
 
 @pytest.mark.parametrize(("method", "share"), [("fp-better+", 0), ("fp-better", 0.75)])
 def test_the_papers_method_always_skips_blocks(method, share):
-    values = preset_values(["cpu"], RetrainSettings, "retrain")
-    values |= special_values(["cpu"], RetrainSettings, method=method, space="resnet")
-    assert values["sampled_share"] == share
+    assert decided("cpu", dataset="digits", method=method).settings["sampled_share"] == share
 
 
 def test_slow_timing_leaves_half_of_the_budget(moras, monkeypatch):
-    clock = SimpleNamespace(now=0)
-    clock.monotonic = lambda: clock.now
-
-    def timed(*_):
-        clock.now += 1000
+    def timing(_width):
+        Hardware.seconds_in_use += 1000
         return Timing(0, 1, (0, 0), (0, 0), 0, 0)
 
-    monkeypatch.setattr("moras.retraining.budget.time", clock)
-    monkeypatch.setattr(_Stopwatch, "timed", timed)
+    timed_as(monkeypatch, timing)
     moras(*DIGITS, "--time-budget", "60s", "--channels", 4, "--clean-share", 0, "--out", "m")
     assert read("m/settings.json")["steps"] == 30

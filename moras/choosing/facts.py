@@ -1,0 +1,124 @@
+"""All that a decision may know of the data and the machine. What is measured is stored with it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from moras.errors import as_input_error
+from moras.evaluation.teachers import Teacher, open_teacher
+from moras.output import terminal
+from moras.settings.sources import Values
+from moras.training.costs import Estimator
+from moras.training.planning import Context
+from moras.training.probe import PROBED_STEPS, Probe, Timing
+from moras.training.sizes import sized, within_latency
+from moras.training.spec import TrainSpec
+from moras.training.transfer import MakeTransferImages
+from moras.training.workload import Workload
+from moras.workers.pool import check_machine
+from search_spaces import Architecture, find_architecture
+
+
+@dataclass(frozen=True)
+class Photos:
+    """A user's images that are too large to be used at their own size."""
+
+    count: int
+    side: float
+
+
+@dataclass(frozen=True)
+class Training:
+    """The images that are left to train on."""
+
+    count: int
+    shape: tuple[int, ...]
+    imbalance: float  # the largest class over the smallest
+
+
+class Facts:
+    """Each is found when it is first asked for, since some depend on an earlier choice."""
+
+    def __init__(self, context: Context, side_by_side: int = 1) -> None:
+        self.context, self.side_by_side = context, side_by_side
+        self.dataset, self.device = context.dataset.name, context.hardware.device
+        self.is_own = bool(context.dataset.own)
+        self.measured: Values = {}
+        self._teacher: Teacher | None = None
+
+    def architecture(self, text: str | None, space: str) -> Architecture | None:
+        with as_input_error():
+            return find_architecture(text, space) if text else None
+
+    @property
+    def photos(self) -> Photos | None:
+        dataset = self.context.dataset
+        return Photos(dataset.photos, dataset.typical_side) if dataset.is_of_photos else None
+
+    @property
+    def bit_depth(self) -> int:
+        return self.context.dataset.bit_depth
+
+    def work(self, settings: Any) -> Workload[Any]:
+        return Workload(self.context.as_in(settings.model_dump()), settings)
+
+    def max_val_images(self, settings: Any) -> int:
+        return self.work(settings).context.dataset.max_val_images
+
+    def test_images(self, settings: Any) -> int:
+        return len(self.work(settings).scored)
+
+    def training(self, settings: Any) -> Training:
+        train = self.work(settings).split.train
+        counts = np.bincount(train.labels)
+        found = Training(len(train), train.image_shape, counts.max() / max(1, counts.min()))
+        self.measured["training images"] = asdict(found)
+        return found
+
+    def may_be_mirrored(self, settings: Any) -> bool:
+        return self.work(settings).context.dataset.may_be_mirrored
+
+    def teacher(self, settings: Any) -> Teacher | None:
+        work, name = self.work(settings), getattr(settings, "teacher", None)
+        self._teacher = self._teacher or open_teacher(name, work.context.dataset, work.split.train)
+        return self._teacher
+
+    def network(self, settings: Any, architecture: Architecture) -> TrainSpec:
+        """As it would be built, within all limits."""
+        spec = sized(self.work(settings).new_spec(architecture), settings)
+        return within_latency(spec, settings.max_latency) if settings.max_latency else spec
+
+    def estimator(self, settings: Any, spec: TrainSpec, tasks: int = 0) -> Estimator:
+        """With the workers that so many trainings would have."""
+        tasks, ranks = tasks or self.side_by_side, getattr(settings, "ranks", 1)
+        allocation = self.context.hardware.allocate(tasks, spec.bytes_needed, ranks)
+        return Estimator(self.work(settings).context, allocation)
+
+    def timings(
+        self, settings: Any, specs: Sequence[TrainSpec], steps: int = PROBED_STEPS, tasks: int = 0
+    ) -> list[Timing]:
+        probes = [Probe(replace(spec, teacher=self.teacher(settings)), steps) for spec in specs]
+        estimator = self.estimator(settings, specs[0], tasks)
+        timings = estimator.measure(probes, self.work(settings).arrays())
+        self.measured.setdefault("seconds a step", []).extend(t.step for t in timings)
+        return timings
+
+    def source_seconds(self, settings: Any, spec: TrainSpec, estimator: Estimator) -> float:
+        """Of training the network that a search's transfer attack comes from."""
+        if "transfer" not in settings.attacks:
+            return 0.0
+        task = MakeTransferImages.beside(spec, settings, "val")
+        return estimator.source_seconds(task, self.work(settings).split.arrays())
+
+    def start_timing(self, settings: Any, spec: TrainSpec, seconds: float) -> float:
+        """The time at which the workers were ready. A budget is not for starting Python."""
+        self.teacher(settings)
+        self.estimator(settings, spec).measure([check_machine], self.work(settings).arrays())
+        terminal.note(f"Timing a few steps, for a budget of {terminal.duration(seconds)}")
+        return self.now()
+
+    def now(self) -> float:
+        """In seconds since the command began."""
+        return self.context.hardware.seconds_in_use
