@@ -38,9 +38,8 @@ def outcomes(args: argparse.Namespace, row: str) -> tuple[np.ndarray, float]:
         common = {"dataset": "cifar10", "data_dir": args.data, "time_budget": args.time}
         if number and "random" not in row and not out.exists():  # a network is timed once
             first = json.loads((args.out / f"{Path(row).name}-0/settings.json").read_text())
-            common |= {
-                name: first[name] for name in ("channels", "steps", "validations", "max_channels")
-            }
+            timed = ("channels", "steps", "validations", "max_channels")
+            common |= {name: first[name] for name in timed}
         result = moras.retrain(out=out, **common, **SCORING, **own)
         with (out / result.evaluation.outcomes).open() as file:
             found.append([[int(r["clean"]), int(r["worst_case"])] for r in csv.DictReader(file)])

@@ -28,6 +28,7 @@ from moras.results import (
 from moras.settings.declarations import (
     COMMANDS,
 )
+from moras.settings.early import check_exists
 from moras.settings.guide import main_settings
 from moras.settings.sources import Sources, checked, known
 from moras.storage.folder import Result
@@ -218,21 +219,24 @@ def load(folder: Model, checkpoint: Checkpoint = "best", *, arch: Any = None) ->
 
 def report(folder: Place | Result) -> Path:
     """Builds a folder's report.html again."""
-    return commands.write_report(_place(getattr(folder, "folder", folder)))
+    path = _existing("folder", getattr(folder, "folder", folder))
+    return commands.write_report(path)
 
 
 def export(model: Model, *, out: Place | None = None, checkpoint: Checkpoint = "best") -> Exported:
     """Writes ONNX and torch.export files, by default into the folder that was named."""
+    folder = _folder(model)
     from moras.deployment.exporting import export_model
 
-    return export_model(_folder(model), _path(out), checkpoint)
+    return export_model(folder, _path(out), checkpoint)
 
 
 def predict(model: Model, images: Any, *, checkpoint: Checkpoint = "best") -> Predictions:
     """Classifies image files, those in folders, arrays, tensors and PIL images."""
+    folder = _folder(model)
     from moras.deployment.predicting import predict_images
 
-    return predict_images(_folder(model), images, checkpoint)
+    return predict_images(folder, images, checkpoint)
 
 
 def _named(arguments: Mapping[str, Any], command: str) -> dict[str, Any]:
@@ -248,12 +252,17 @@ def _place(place: Any) -> Path:
     return Path(place)
 
 
+def _existing(what: str, place: Any) -> Path:
+    check_exists(what, _place(place))
+    return _place(place)
+
+
 def _path(place: Place | None) -> Path | None:
     return None if place is None else _place(place)
 
 
 def _folder(model: Model) -> Path:
-    return model.folder if isinstance(model, ModelResult | RunResult) else _place(model)
+    return model.folder if isinstance(model, ModelResult | RunResult) else _existing("model", model)
 
 
 def _architecture(arch: Any, search: Any) -> tuple[dict[str, Any], Path | None]:

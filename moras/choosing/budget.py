@@ -147,7 +147,7 @@ def _length(
     epochs = draft.given.get("epochs") or math.ceil(seconds / step / an_epoch)
     wanted = max(draft.usual["validations"], epochs // EPOCHS_A_VALIDATION)
     affordable = max(1, int(VALIDATION_SHARE * seconds / validation)) if validation else epochs
-    count = min(affordable, wanted) if draft.usual["validations"] else affordable
+    count = min(affordable, wanted) if draft.usual["validations"] else min(affordable, epochs)
     draft.decide("time", f"they take up to {VALIDATION_SHARE:.0%} of the time", validations=count)
     seconds -= timing.setup + validation * min(draft["validations"] or epochs, epochs)
     steps, reason = int(seconds / step), "those fill the time"

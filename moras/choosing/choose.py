@@ -58,7 +58,7 @@ def choose(
     if share and not is_search:
         draft.decide("time", "its share of the run's time", time_budget=share.seconds)
     train = _images(draft, facts, network)
-    _batch(draft, train)
+    _batch(draft, facts)
     _augmentation(draft, facts, train)
     if draft.gave({"channels", "cells"}):
         draft.decide("you", "you gave a size", equal_cost=False)
@@ -163,7 +163,8 @@ def _images(draft: Draft, facts: Facts, network: Architecture | None) -> Trainin
     return train
 
 
-def _batch(draft: Draft, train: Training) -> None:
+def _batch(draft: Draft, facts: Facts) -> None:
+    train = facts.training(draft.settings(train_images=None))
     draft.rate_is_for = draft.usual["batch_size"]
     size = max(MIN_BATCH, train.count // MIN_STEPS_AN_EPOCH)
     if size < draft.usual["batch_size"] and not draft.usual["fit_head"]:
@@ -297,6 +298,8 @@ def _against_overfitting(draft: Draft, facts: Facts, train: Training) -> None:
     """Shifts and noise slow a short training down, and keep a long one from overfitting."""
     epochs, side = draft["epochs"], min(train.shape[1:])
     reason, changes = f"it suits {epochs:,} epochs", Values()
+    if epochs <= min(SHIFTS_FROM_EPOCH):
+        changes |= {"zoom": 1.0, "turn": 0.0, "jitter": 0.0}
     if facts.is_own and epochs > EPOCHS_THAT_OVERFIT:
         changes["crop"] = True
     if draft["method"] == "fp-better+":

@@ -74,7 +74,7 @@ class Facts:
         train = self.work(settings).split.train
         counts = np.bincount(train.labels)
         found = Training(len(train), train.image_shape, counts.max() / max(1, counts.min()))
-        self.measured["training images"] = asdict(found)
+        self.measured.setdefault("training images", asdict(found))
         return found
 
     def may_be_mirrored(self, settings: Any) -> bool:

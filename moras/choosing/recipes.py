@@ -1,14 +1,13 @@
 """The values that a decision starts from, for each situation."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from fpbetter.recipe import Recipe
-from moras.settings.declarations import USUAL_RECIPE, Settings, Shared
+from moras.settings.declarations import RECIPE_DEFAULTS, USUAL_RECIPE, Settings
 from moras.settings.sources import MACHINES, Stage, Values, preset_values
 
 # What the presets in configs/ are laid over: FP-Better's paper, and the cells of MORAS.
-PUBLISHED = {n: v for n, v in asdict(Recipe()).items() if n not in Shared.model_fields}
+PUBLISHED = {name: getattr(Recipe(), name) for name in RECIPE_DEFAULTS}
 PUBLISHED |= {"skeleton": "residual", "channels": 16, "cells": 5, "stem_stride": 1}
 TRIANGULAR = {"schedule": "triangular", "label_smoothing": 0, "sampled_share": 0.75}
 SMALL = TRIANGULAR | {"batch_size": 64, "crop": False}  # so short a training does not overfit

@@ -65,7 +65,7 @@ class Run:
         folders = record.get("models", {}) if is_kept else {}
         members = Members(search, replace(second, given=asked), folders, names, *switches.values())
         members.check(members.finalist(typical_of(search.settings.space), "a finalist"))
-        kept = {name: value for name, value in asked.items() if name not in NOT_STORED}
+        kept = {name: asked[name] for name in sorted(asked.keys() - NOT_STORED)}
         return cls(search, members, {"retrain": kept, "baselines": names, **switches})
 
     def _rounds(self, finalists: list[Member]) -> tuple[list[Member], bool]:

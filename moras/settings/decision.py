@@ -49,7 +49,7 @@ class Decision:
 
     def changed(self, values: Values, reason: Reason = ("you", "you gave it")) -> Self:
         new = {name: value for name, value in values.items() if self.settings.get(name) != value}
-        usual = {name: self.settings.get(name) for name in new} | self.overridden
+        usual = self.overridden | {n: self.settings.get(n) for n in new if n not in self.overridden}
         settings = self.settings | new
         overridden = {name: value for name, value in usual.items() if value != settings[name]}
         reasons = {n: reason if n in overridden else ("default", "the default") for n in new}

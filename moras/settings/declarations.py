@@ -107,7 +107,7 @@ class Shared(Settings):
 # What most users get, in the place of a `Recipe`'s own defaults, which are FP-Better's paper's.
 USUAL_RECIPE = {"batch_size": 128, "schedule": "trapezoid", "learning_rate": 0.14, "momentum": 0.8}
 USUAL_RECIPE |= {"noise": 1, "project": False, "clean_share": 0.2, "ramp": 0.4, "clean_weight": 0.4}
-_DEFAULTS = USUAL_RECIPE | {"method": "fp-better+", "epochs": 8, "label_smoothing": 0}
+RECIPE_DEFAULTS = USUAL_RECIPE | {"method": "fp-better+", "epochs": 8, "label_smoothing": 0}
 
 
 def _settings_from_recipe(**scopes: Scope) -> Any:
@@ -115,7 +115,7 @@ def _settings_from_recipe(**scopes: Scope) -> Any:
     declared: dict[str, Any] = {
         name: (
             Annotated[field.annotation, field, scopes.get(name, Scope(0))],
-            _DEFAULTS.get(name, field.default),
+            RECIPE_DEFAULTS.get(name, field.default),
         )
         for name, field in vars(Recipe)["__pydantic_fields__"].items()
         if name not in Shared.model_fields

@@ -11,14 +11,14 @@ EARLIER: Values = {
     **dict.fromkeys(("classes", "label_column", "steps", "shift", "project", "time_budget")),
     **dict.fromkeys(("max_parameters", "max_flops", "max_latency", "max_channels")),
     **dict.fromkeys(("teacher", "extra_data", "audit_images")),
-    **dict.fromkeys(("near_copies", "equal_cost", "with_default", "recover", "fit_head"), False),
+    **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head"), False),
     **dict.fromkeys(("clean_share", "clean_weight", "turn", "jitter", "validations"), 0),
     "bit_depth": 16,
     "norm": "linf",
     "momentum": 0.9,
     "zoom": 1.0,
-    "rungs": 1,
 }
+EARLIER_IN_A_SEARCH = {"rungs": 1, "with_default": False}
 TIMED = {"channels", "steps", "epochs", "validations", "crop", "shift", "noise", "max_channels"}
 TIMED_IN_A_SEARCH = {"budget", "rungs", "population", "lag", "steps", "epochs"}
 DEFAULT_GENES = {"gpu": "0,1,1,1,1,1,1,1,0,0,2,0,2", "cpu": "0,1,0,1,0,1,0,1,0,0,0,0,2"}
@@ -29,12 +29,11 @@ OF_FINE_TUNING |= {"schedule", "batch_size", "noise", "jitter", "clean_share", "
 
 def settings(stored: Values) -> Values:
     """With the value that each later setting had then. The caller picks those of its kind."""
-    values = EARLIER | stored
+    values = EARLIER | (EARLIER_IN_A_SEARCH if "strategy" in stored else {}) | stored
     if "retrain" in stored:
-        later = {n: v for n, v in EARLIER.items() if n not in ("rungs", "with_default")}
         left_open = {"time_budget", "audit_images", "max_channels"}
         left_open |= TIMED if values["time_budget"] else set()
-        own = {n: v for n, v in later.items() if n not in left_open} | stored["retrain"]
+        own = {n: v for n, v in EARLIER.items() if n not in left_open} | stored["retrain"]
         is_tuned = any(name.startswith("timm:") for name in stored.get("baselines", ()))
         values["retrain"] = {n: v for n, v in own.items() if not (is_tuned and n in OF_FINE_TUNING)}
         values = {"use_all_images": False, "ordinary": False} | values

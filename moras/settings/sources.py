@@ -17,6 +17,7 @@ from moras.settings.declarations import (
     Settings,
     Shared,
 )
+from moras.settings.scopes import Scope, names_in
 
 Values = dict[str, Any]
 Stage = Literal["search", "retrain", "tune", "compare"]
@@ -29,6 +30,7 @@ CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "conf
 
 MACHINES = ("cpu", "gpu", "demo")
 BUILT_IN = (*MACHINES, "fine-tuning")  # presets that are not files; see choosing/recipes.py
+OF_ALL_STAGES = Shared.model_fields.keys() - names_in(Shared, Scope.EVALUATION)
 LENGTHS = {"steps", "epochs", "budget"}
 OPEN_IF_NONE = {"image_size", "train_images", "steps", "population", "lag", "max_channels", "arch"}
 
@@ -110,7 +112,7 @@ class Sources:
         for layer in self.layers:
             # A run's settings.json has its search's values at the top, and they reach no further.
             is_apart = "chosen" in layer and "retrain" in layer and section != "search"
-            reach = Shared.model_fields.keys() & {*(layer if shared is None else shared)}
+            reach = OF_ALL_STAGES & {*(layer if shared is None else shared)}
             own = _select(layer, kind, section, reach if is_apart else shared)
             if own.get("time_budget") and chosen:
                 given, chosen = {n: given[n] for n in given.keys() - chosen - LENGTHS}, set()

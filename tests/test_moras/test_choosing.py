@@ -24,6 +24,7 @@ from hypothesis import strategies as st
 from fpbetter import Recipe
 from moras.choosing.facts import Facts
 from moras.choosing.setup import locate, set_up
+from moras.data import decoding
 from moras.pipeline.stage import Run
 from moras.settings.declarations import EvaluateSettings, RetrainSettings
 from moras.settings.guide import MAIN
@@ -164,10 +165,10 @@ def test_timed_steps_read_the_images_that_the_training_does(photos, monkeypatch)
     request = Request((), as_json(RetrainSettings, flags | {"channels": 4}))
     context = Context.open(request.given)
     setup = set_up(locate("model", request, context, None), request, Facts(context))
-    sizes, read_files = [], "moras.data.decoding.decode"
-    decode = pytest.importorskip("moras.data.decoding").decode
-    worker = Worker(setup.arrays(), "cpu")
-    monkeypatch.setattr(read_files, lambda path, to: sizes.append(to.height) or decode(path, to))
+    sizes, decode, worker = [], decoding.decode, Worker(setup.arrays(), "cpu")
+    monkeypatch.setattr(
+        decoding, "decode", lambda p, sizing: sizes.append(sizing.height) or decode(p, sizing)
+    )
     Probe(setup.network(), steps=2)(worker)
     assert sizes.count(24) >= 3 * setup.settings.batch_size
 

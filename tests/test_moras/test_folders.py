@@ -18,9 +18,8 @@ COMPARE = ["compare", *TINY, "--arch", "DARTS", "--epochs", 2, "--attacks", "fgs
 
 @pytest.fixture
 def change_presets(monkeypatch):
-    return lambda: monkeypatch.setitem(
-        ROWS, "demo", ROWS["demo"] | {"p_min": 0.7, "weight_decay": 0}
-    )
+    changed = ROWS["demo"] | {"p_min": 0.7, "weight_decay": 0}
+    return lambda: monkeypatch.setitem(ROWS, "demo", changed)
 
 
 def test_a_changed_preset_makes_no_run_train_again(moras, change_presets):

@@ -49,7 +49,7 @@ def test_a_tuning_stopped_halfway_ends_with_the_same_trials(moras, monkeypatch):
         moras(*words, "--workers", 2, "--out", "b", code=1)
     assert "3 of 6 trials are done" in moras(*words, "--workers", 2, "--out", "b").err
     assert trials("a") == trials("b")
-    assert trials("a")[0]["params"] == {"mu": 0.04, "p_min": 0.5, "learning_rate": 0.14}
+    assert trials("a")[0]["params"] == {"mu": 0.04, "p_min": 0.5, "learning_rate": 0.111}
     stored = optuna.load_study(study_name=None, storage="sqlite:///b/study.db").trials
     assert [(t.params, t.value) for t in stored] == [(t["params"], t["value"]) for t in trials("a")]
     assert len({trial.params["mu"] for trial in stored}) == 6
@@ -207,7 +207,7 @@ def test_the_transfer_attack_can_come_from_a_stored_model(moras, finished_model)
         ([*COMPARE, "--arch", "DARTS", "--vary", "mu"], "mu=A,B"),
         ([*COMPARE, "--arch", "DARTS", "--vary", "split=val,test"], "evaluated alike"),
         (["calibrate", *TINY, "--references", "VGG-11"], "at least two"),
-        (["retrain", *TINY, "--arch", "DARTS", "--transfer-from", "x"], "needs transfer among"),
+        (["retrain", *TINY, "--arch", "DARTS", "--transfer-from", "."], "needs transfer among"),
         (["retrain", *TINY, "--arch", "DARTS", "--val-images", 0, "--split", "val"], "validation"),
         (["retrain", "--arch", "DARTS", "--dataset", "imagenet"], "no train/<class>/"),
     ],
