@@ -40,6 +40,13 @@ def turned():
     return image, {"exif": exif}
 
 
+def with_palette():
+    """Each pixel has an entry of its own, since Pillow's `quantize` may change colours."""
+    image = Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8))
+    image.putpalette(RGB.tobytes())
+    return image, {}
+
+
 def half_transparent():
     alpha = np.full((8, 8, 1), 255, np.uint8)
     alpha[:4] = 0
@@ -51,8 +58,8 @@ def half_transparent():
     [
         ("a.png", lambda: (Image.fromarray(GREY), {}), THREE_GREYS),
         ("a.png", lambda: (Image.fromarray(GREY).convert("LA"), {}), THREE_GREYS),
-        ("a.png", lambda: (Image.fromarray(RGB).quantize(256), {}), RGB),
-        ("a.gif", lambda: (Image.fromarray(RGB).quantize(256), {}), RGB),
+        ("a.png", with_palette, RGB),
+        ("a.gif", with_palette, RGB),
         ("a.png", lambda: (Image.fromarray(RGB).convert("RGBA"), {}), RGB),
         ("a.png", half_transparent, np.concatenate([np.full((4, 8, 3), 255), RGB[4:]])),
         ("a.tif", lambda: (Image.fromarray(RGB).convert("CMYK"), {}), RGB),
