@@ -26,7 +26,7 @@ bench: install
 
 gpu-check: install
 	$(BIN)/python benchmarks/gpu_check.py $(if $(DATA),--data '$(DATA)') \
-		$(if $(PARTS),--parts $(PARTS)) $(if $(KERNELS),--kernels $(KERNELS))
+		$(if $(PARTS),--parts $(PARTS))
 
 lint: install
 	$(BIN)/ruff check

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fpbetter import Images, Recipe, SkippableBlock, Trainer, outcomes
-from fpbetter.launching import faster_forwards, launching
+from fpbetter.launching import compiled_forwards, launching
 from fpbetter.runtime import cudnn_mode, device_of, frozen, without_tf32
 from moras.data import Dataset
 from search_spaces import Blueprint, build, find_architecture
@@ -23,7 +23,8 @@ TOLERANCES = {
     "bf16 operations against the CPU's": 0.03,
     "scores against the CPU's": 0.02,
     "bf16 against fp32": 0.25,
-    "graphs against eager": 0.05,
+    "bf16 attacks against fp32": 0.02,
+    "graphs against eager": 0.2,
     "compiled against eager": 0.05,
 }
 
@@ -105,7 +106,7 @@ def _passes(model: torch.nn.Module, kernels: str, *, bf16: bool) -> list[torch.T
         with torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False):
             return F.cross_entropy(model(x).float(), labels)
 
-    with launching(faster_forwards(blocks, kernels)):
+    with launching(compiled_forwards(blocks) if kernels == "compiled" else {}):
         for place, (size, active) in enumerate(steps[:: 1 if device.type == "cuda" else 2]):
             batch, blocks[-1].active = images[64 * place :][:size].to(device), active
             x = batch.floats().requires_grad_()
@@ -133,12 +134,33 @@ def bf16_against_fp32(device: str) -> float:
     return _gap(_passes(model, "eager", bf16=False), _passes(model, "eager", bf16=True))
 
 
-def kernels_against_eager(device: str, kernels: str) -> float:
-    on_gpu = device == "cuda"
-    model = (_network() if on_gpu else _network(1, "2,0,2,1," * 8)).to(device)
-    # Compiling rounds bf16 in other places, which would hide a real gap.
-    precisions = (False, True) if kernels == "graphs" else (False,)
-    return max(_gap(*(_passes(model, k, bf16=p) for k in ("eager", kernels))) for p in precisions)
+def bf16_attacks_against_fp32(device: str) -> float:
+    model, images = folded(_trained(device)), _digits()[:256]
+    exact, rough = (
+        outcomes(model, images, ["margin"], 0.1, precision=precision)["margin"]
+        for precision in ("fp32", "auto")
+    )
+    return float((exact != rough).float().mean())
+
+
+def graphs_against_eager(device: str) -> float:
+    """Of what eight steps change, five of them replayed. Infinite if no graph was kept."""
+    changes = []
+    for kernels in ("eager", "graphs"):
+        model = _network().to(device)
+        start = _flat(model.parameters())
+        options = {"steps": 8, "ramp": 1, "sampled_share": 0, "precision": "fp32"}
+        recipe = Recipe("fp-better+", 0.1, learning_rate=0.01, kernels=kernels, **options)
+        trainer = Trainer(model, _digits(), recipe)
+        trainer.run_epoch()
+        changes.append([_flat(trainer.result.parameters()) - start])
+    return _gap(*changes) if trainer.replayed.graphs.replays else torch.inf
+
+
+def compiled_against_eager(device: str) -> float:
+    """In fp32, since compiling rounds bf16 in other places, which would hide a real gap."""
+    model = (_network() if device == "cuda" else _network(1, "2,0,2,1," * 8)).to(device)
+    return _gap(*(_passes(model, kernels, bf16=False) for kernels in ("eager", "compiled")))
 
 
 CHECKS = {
@@ -147,6 +169,7 @@ CHECKS = {
     "bf16 operations against the CPU's": bf16_operations_against_cpu,
     "scores against the CPU's": scores_against_cpu,
     "bf16 against fp32": bf16_against_fp32,
-    "graphs against eager": partial(kernels_against_eager, kernels="graphs"),
-    "compiled against eager": partial(kernels_against_eager, kernels="compiled"),
+    "bf16 attacks against fp32": bf16_attacks_against_fp32,
+    "graphs against eager": graphs_against_eager,
+    "compiled against eager": compiled_against_eager,
 }

@@ -1,13 +1,18 @@
-"""Checks the CUDA paths, times them beside the yardstick, and writes the figures to a file.
+"""Checks the CUDA paths and times them, in parts that come in the order of their value.
 
-Each part is sized for under ten minutes on an H100. Those that train or attack stop after nine, and
-continue when run again. Without a GPU, all parts run at toy sizes on made-up images.
+Each part has three minutes, and writes its figures to a file as it gets them. One that runs a
+moras command stops in time, and continues when it is run again. Without a GPU, all parts run at
+toy sizes on made-up images.
 """
 
 import argparse
 import json
+import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -18,36 +23,81 @@ from made_up import write_images
 from PIL import Image
 from speed import our_candidates, textbook_seconds
 
+from fpbetter import Images, Recipe, Trainer, outcomes
 from moras.data import Dataset
+from moras.workers.crowding import record_speeds
+from search_spaces import Architecture, Blueprint, build
+from search_spaces.folding import folded
+from search_spaces.resnet import DEEP
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 NO_GPU = "THIS IS NO GPU RESULT: every part ran on a CPU, at toy sizes, on made-up images"
-WORK = {"channels": 24, "cells": 11, "epochs": 3, "train": 10_000, "val": 2000, "seed": 200}
+PART_SECONDS, COMMAND_SECONDS = 180, 160
+UNFINISHED = {"unfinished": "run this part again"}
+WORK = {"channels": 24, "cells": 11, "epochs": 1, "train": 5000, "val": 500, "seed": 200}
 TOY_WORK = {"channels": 4, "cells": 3, "epochs": 1, "train": 128, "val": 16, "seed": 200}
-TOY_RESNET = {
-    "epochs": 2,
-    "batch_size": 16,
-    "image_size": 8,
-    "val_images": 0,
-    "learning_rate": 0.01,
-}
-ATTACKED = {"test_images": 2048}  # all 10,000 would take an H100 over ten minutes
-PUBLISHED_AUTOATTACK = 0.4535  # FP-Better's paper, ResNet-18 on CIFAR-10
+TOY = {"epochs": 2, "batch_size": 16, "image_size": 8, "learning_rate": 0.01}
+TOY_ATTACKED = {"epsilon": 0.5, "test_images": 4}
+Figures = Iterator[dict]
 
 
-def agree(args: argparse.Namespace) -> dict:
-    figures = {}
+def timed(work: Callable[[], object]) -> tuple[float, object]:
+    """All of the timed work ends by reading a result, so the GPU has then finished."""
+    start, result = time.perf_counter(), work()
+    return time.perf_counter() - start, result
+
+
+def quick(_args: argparse.Namespace) -> Figures:
+    """The default network learns made-up images, and is then attacked."""
+    channels, side, count, batch, steps = (64, 32, 2048, 256, 80) if ON_GPU else (4, 8, 32, 8, 16)
+    torch.manual_seed(0)
+    labels = torch.arange(count) % 10
+    pixels = torch.rand(10, 3, side, side)[labels].lerp(torch.rand(count, 3, side, side), 0.8)
+    images = Images(pixels, labels).to(DEVICE)
+    logging.getLogger("fpbetter").addHandler(fallbacks := BufferingHandler(100))
+    for kernels in ("eager", "graphs") if ON_GPU else ("eager",):
+        model = build(Blueprint(Architecture(DEEP, space="resnet"), 10, channels)).to(DEVICE)
+        recipe = Recipe(
+            "fp-better+",
+            batch_size=batch,
+            steps=steps,
+            sampled_share=0,
+            kernels=kernels,
+            crop=False,
+            flip=False,
+        )
+        trainer = Trainer(model, images, recipe)
+        while not trainer.finished:
+            epoch = trainer.run_epoch()
+        yield {f"ms a training step, {kernels}": 1000 * epoch.seconds / trainer.steps_per_epoch}
+    model, attacked = folded(trainer.result), images[:1024]
+    for precision in ("fp32", "auto"):
+        attack = partial(outcomes, model, attacked, ["pgd-50"], 8 / 255, precision=precision)
+        attack()  # cuDNN makes its plans
+        seconds, right = timed(attack)
+        figures = {"seconds": seconds, "standing": int(right["pgd-50"].sum())}
+        yield {f"pgd-50 on {len(attacked)} images, precision {precision}": figures}
+    said = [record.getMessage() for record in fallbacks.buffer]
+    yield {"graphs": {"passed": not said, "said": said} if ON_GPU else {"skipped": "needs a GPU"}}
+    # So small an epsilon leaves images for all four of its attacks. A toy has no time for that.
+    attacked, epsilon = (images[:128], 1 / 255) if ON_GPU else (images[:4], 0.5)
+    seconds, right = timed(partial(outcomes, model, attacked, ["autoattack"], epsilon))
+    figures = {"seconds": seconds, "standing": int(right["autoattack"].sum())}
+    yield {f"AutoAttack on {len(attacked)} images": figures}
+
+
+def agree(_args: argparse.Namespace) -> Figures:
     for name, check in CHECKS.items():
-        if name.startswith("graphs") and not ON_GPU:
-            figures[name] = {"skipped": "needs a GPU"}
+        if name.startswith("compiled"):
             continue
         try:
-            gap = check(DEVICE)
-            figures[name] = {"gap": gap, "passed": gap < TOLERANCES[name]}
+            if name.startswith("graphs") and not ON_GPU:
+                yield {name: {"skipped": "needs a GPU"}}
+            else:
+                yield {name: {"gap": (gap := check(DEVICE)), "passed": gap < TOLERANCES[name]}}
         except Exception as error:  # the other checks still tell something
-            figures[name] = {"error": repr(error), "passed": False}
-    return figures
+            yield {name: {"error": repr(error), "passed": False}}
 
 
 def class_folders(args: argparse.Namespace) -> Path:
@@ -64,95 +114,109 @@ def class_folders(args: argparse.Namespace) -> Path:
     return folder
 
 
-def candidates(args: argparse.Namespace, kernels: str) -> dict:
-    """Four candidates share the GPU; the yardstick, as is usual, has it to itself."""
-    work, workers = (WORK, 4) if ON_GPU else (TOY_WORK, 2)
-    options = {"device": "cuda:0" if ON_GPU else "cpu", "workers": workers}
-    options["kernels"] = kernels if ON_GPU else "eager"
-    lines = our_candidates(class_folders(args), work, 2 * workers, **options)
-    # Both sides are timed on the first genome, during which every worker was busy.
-    ours = workers * 3600 / lines[0]["seconds"]
-    theirs = 3600 / textbook_seconds(class_folders(args), work, lines[0]["genes"], DEVICE)
-    figures = {"candidates an hour": ours, "the yardstick's": theirs, "ratio": ours / theirs}
-    return options | {"work": work} | figures | {"target on an H100": 5}
+def command(args: argparse.Namespace, *words: object, toy: dict, **options: object) -> float:
+    """Runs moras until it ends or its time is up, and returns its seconds."""
+    options |= {"device": DEVICE, "time_limit": COMMAND_SECONDS}
+    if not ON_GPU:
+        options |= toy | {"dataset": class_folders(args)}
+    elif args.data:
+        options["data_dir"] = args.data
+    return timed(partial(run_moras, *words, **options))[0]
 
 
-def train(args: argparse.Namespace) -> dict:
-    folder, start = args.out / f"resnet-{args.kernels}", time.perf_counter()
-    options = {
-        "config": "fp-better",
-        "arch": "ResNet-18",
-        "kernels": args.kernels,
-        "device": DEVICE,
-    }
-    options |= {"attacks": "fgsm", "checks": False, "time_limit": "9m", "out": folder}
-    data = {"data_dir": args.data} if args.data else {}
-    run_moras(
-        "retrain", **options, **data if ON_GPU else TOY_RESNET | {"dataset": class_folders(args)}
-    )
-    if not (folder / "model.json").exists():
-        return {"unfinished": "run this part again"}
-    seconds = sum(epoch["seconds"] for epoch in json.loads((folder / "history.json").read_text()))
-    return {
-        "kernels": args.kernels,
-        "minutes of training steps": seconds / 60,
-        "minutes of this command": (time.perf_counter() - start) / 60,
-        "target on an H100": 5,
-    }
-
-
-def attack(args: argparse.Namespace) -> dict:
-    folder = args.out / f"resnet-{args.kernels}"
-    if not (folder / "model.json").exists():
-        return {"unfinished": "finish the part train first"}
-    options = {"attacks": "autoattack", "checks": False, "device": DEVICE, "time_limit": "9m"}
-    options["workers"] = 1  # or no chunk might end within the limit
-    run_moras(
-        "evaluate", folder, **options, **ATTACKED if ON_GPU else {"epsilon": 0.5, "test_images": 4}
-    )
-    result = json.loads((folder / "evaluation.json").read_text())
-    if "autoattack" not in result["accuracy"]:
-        return {"unfinished": "run this part again"}
-    return result["accuracy"] | {"images": result["images"], "published": PUBLISHED_AUTOATTACK}
-
-
-def recipe(args: argparse.Namespace) -> dict:
-    folder, data = args.out / "recipe", {"data_dir": args.data} if args.data else {}
-    options = {
-        "config": "gpu",
-        "device": DEVICE,
-        "checks": False,
-        "time_limit": "9m",
-        "out": folder,
-    }
-    options |= {"attacks": "margin,autoattack", "autoattack_images": 1024, **data}
-    toy = {"dataset": class_folders(args), "channels": 4, "epochs": 2, "attacks": "margin"}
-    run_moras("retrain", **options if ON_GPU else options | toy | {"autoattack_images": 1})
+def retrain(name: str, options: dict, args: argparse.Namespace) -> Figures:
+    folder, toy = args.out / name, TOY | ({} if "arch" in options else {"channels": 4})
+    command(args, "retrain", toy=toy, **options, attacks="fgsm", checks=False, out=folder)
     if not (folder / "evaluation.json").exists():
-        return {"unfinished": "run this part again"}
-    history, result = (
-        json.loads((folder / f"{n}.json").read_text()) for n in ("history", "evaluation")
-    )
-    minutes = sum(epoch["seconds"] for epoch in history) / 60
-    aims = {"aim under AutoAttack": 0.505, "aim in minutes on an H100": 5}
-    return result["accuracy"] | {"minutes of training steps": minutes} | aims
+        yield UNFINISHED
+        return
+    history = json.loads((folder / "history.json").read_text())
+    yield {"epochs": len(history), "seconds of steps": sum(epoch["seconds"] for epoch in history)}
 
 
+def evaluate(name: str, args: argparse.Namespace) -> Figures:
+    """The default evaluation of the model that the part of that name trained."""
+    folder, out = args.out / name, args.out / f"{name}-evaluation"
+    if not (folder / "model.json").exists():
+        yield {"unfinished": f"finish the part {name} first"}
+        return
+    is_new, toy = not out.exists(), TOY_ATTACKED | {"checks": False}
+    seconds = command(args, "evaluate", folder, toy=toy, config="gpu", out=out)
+    if not (out / "evaluation.json").exists():
+        yield UNFINISHED
+        return
+    yield json.loads((out / "evaluation.json").read_text())["accuracy"]
+    if is_new:  # otherwise this command did only a part of the work
+        yield {"seconds": seconds}
+
+
+def search(args: argparse.Namespace) -> Figures:
+    folder, toy = args.out / "search", TOY | {"channels": 4, "cells": 1, "budget": 2, "rungs": 1}
+    command(args, "search", toy=toy, config="gpu", budget=12, out=folder, failure="is fit")
+    journal = folder / "candidates.jsonl"
+    lines = journal.read_text().splitlines() if journal.exists() else []
+    yield {"seconds of each training": [json.loads(line)["seconds"] for line in lines]}
+    if len(lines) < (12 if ON_GPU else 2):
+        yield UNFINISHED
+
+
+def workers(args: argparse.Namespace) -> Figures:
+    """The same four candidates on more and more workers. moras keeps the best number."""
+    speeds, sizes = {}, WORK | {"channels": 48, "cells": 4, "epochs": 10} if ON_GPU else TOY_WORK
+    for count in (1, 2, 4) if ON_GPU else (1, 2):
+        options = {"device": "cuda:0" if ON_GPU else "cpu", "workers": count}
+        options |= {"skeleton": "dense", "method": "fp-better+", "batch_size": 256}
+        lines = our_candidates(class_folders(args), sizes, 4, **options)
+        speeds[count] = count * 3600 * len(lines) / sum(line["seconds"] for line in lines)
+        yield {f"candidates an hour on {count}": speeds[count]}
+        if ON_GPU:
+            yield {"workers for each GPU": record_speeds(torch.cuda.get_device_name(), speeds)}
+
+
+def textbook(args: argparse.Namespace) -> Figures:
+    sizes, folder = WORK if ON_GPU else TOY_WORK, class_folders(args)
+    (line,) = our_candidates(folder, sizes, 1, device="cuda:0" if ON_GPU else "cpu")
+    yield {"work": sizes, "seconds": line["seconds"]}
+    theirs = textbook_seconds(folder, sizes, line["genes"], DEVICE)
+    yield {"the textbook's seconds": theirs, "ratio": theirs / line["seconds"]}
+
+
+RESNET = {"config": "fp-better", "arch": "ResNet-18"}
+PENALTY = {"config": "gpu", "logit_penalty": 10, "label_smoothing": 0.4}
 PARTS = {
+    "quick": quick,
+    "train": partial(retrain, "train", {"config": "gpu"}),
+    "evaluate": partial(evaluate, "train"),
+    "search": search,
     "agree": agree,
-    "recipe": recipe,
-    "eager": lambda args: candidates(args, "eager"),
-    "graphs": lambda args: candidates(args, "graphs"),
-    "train": train,
-    "attack": attack,
+    "workers": workers,
+    "penalty": partial(retrain, "penalty", PENALTY),
+    "evaluate-penalty": partial(evaluate, "penalty"),
+    "fp-better": partial(retrain, "fp-better", RESNET),
+    "evaluate-fp-better": partial(evaluate, "fp-better"),
+    "fgsm-rs": partial(retrain, "fgsm-rs", RESNET | {"method": "fgsm-rs"}),
+    "evaluate-fgsm-rs": partial(evaluate, "fgsm-rs"),
+    "textbook": textbook,
 }
+
+
+def figures_of(name: str, args: argparse.Namespace) -> Figures:
+    """A part that has used up its time begins no further measurement."""
+    deadline = time.monotonic() + PART_SECONDS
+    try:
+        for figures in PARTS[name](args):
+            yield figures
+            if time.monotonic() > deadline:
+                yield {"stopped": f"after {PART_SECONDS} seconds"}
+                return
+    except (SystemExit, Exception) as failure:
+        yield {"passed": False, "error": str(failure)[-2000:]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="CIFAR-10; by default it is downloaded to ./data")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--kernels", choices=["eager", "graphs", "compiled"], default="eager")
     parser.add_argument("--out", type=Path, default=Path("runs", f"gpu-check-{DEVICE}"))
     args = parser.parse_args()
     path = args.out / "figures.json"
@@ -166,12 +230,11 @@ def main() -> None:
     }
     print(figures["device"], flush=True)
     for name in args.parts:
-        try:
-            figures[name] = PARTS[name](args)
-        except (SystemExit, Exception) as failure:
-            figures[name] = {"passed": False, "error": str(failure)[-2000:]}
-        path.write_text(json.dumps(figures, indent=2))
-        print(f"{name}: {json.dumps(figures[name], indent=2)}", flush=True)
+        figures[name] = {}
+        for new in figures_of(name, args):
+            figures[name] |= new
+            path.write_text(json.dumps(figures, indent=2))
+            print(f"{name}: {json.dumps(new)}", flush=True)
     print(f"{figures['device']}. The figures are in {path}")
     sys.exit('"passed": false' in json.dumps([figures[name] for name in args.parts]))
 

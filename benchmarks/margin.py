@@ -44,7 +44,7 @@ def attacked(folder: Path, attack: str, count: int) -> tuple[list[bool], float]:
     target = TargetModel.of_stored(model, context_for(model, given).dataset, "test")
     images, threat = target.scored.images[:count], Threat("linf", given["epsilon"])
     worker, right, start = Worker(images.arrays("test"), "cpu"), [], time.process_time()
-    for chunk in chunks_for([attack], len(images), "cpu"):
+    for chunk in chunks_for([attack], len(images), "cpu", precision="auto"):
         (result,) = perform(AttackChunk(target.network, threat, 0, chunk, ""), worker, 1)
         if isinstance(result, Failure):
             raise SystemExit(result.reason)

@@ -1,4 +1,4 @@
-"""FGSM, BIM, PGD, FFGSM and C&W: one loop of signed steps inside the epsilon-ball."""
+"""FGSM, BIM, PGD, FFGSM and C&W: signed steps inside the epsilon-ball."""
 
 import math
 import re
@@ -96,7 +96,9 @@ def with_gradient(logits: Tensor, x: Tensor) -> Tensor:
     return logits + 0 * x.sum() if x.requires_grad and not logits.requires_grad else logits
 
 
-def _gradient(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def logits_and_gradient(
+    model: Classifier, loss: Loss, x: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
     point = x.detach().requires_grad_()
     with torch.enable_grad():
         logits = with_gradient(model(point), point)
@@ -104,14 +106,11 @@ def _gradient(model: Classifier, loss: Loss, x: Tensor, labels: Tensor) -> tuple
     return logits.detach(), gradient
 
 
-def batched_gradient(
-    model: Classifier, loss: Loss, x: Tensor, labels: Tensor, batch_size: int | None
-) -> tuple[Tensor, Tensor]:
-    if not batch_size or len(x) <= batch_size:
-        return _gradient(model, loss, x, labels)
-    batches = zip(x.split(batch_size), labels.split(batch_size), strict=True)
-    logits, gradients = zip(*(_gradient(model, loss, *batch) for batch in batches), strict=True)
-    return torch.cat(logits), torch.cat(gradients)
+def starting_point(
+    x: Tensor, attack: Attack, threat: Threat, start: Tensor | None = None
+) -> Tensor:
+    start = x + threat.sample(x) if attack.random_start else start
+    return x.clone() if start is None else threat.project(start, x)
 
 
 def perturb(
@@ -121,35 +120,12 @@ def perturb(
     attack: Attack,
     epsilon: ThreatOrEpsilon,
     *,
-    stop_when_fooled: bool = False,
-    batch_size: int | None = None,
-    targets: Tensor | None = None,
-    first: tuple[Tensor, Tensor] | None = None,
     start: Tensor | None = None,
 ) -> Tensor:
-    """The attack's last iterate or, with `stop_when_fooled`, each image's first wrong one.
-
-    Stopping waits for the device at every step, and needs a model in eval mode. With a
-    `batch_size`, each step packs the images that still stand into full batches. `first` has
-    the logits and the gradient at the start, if they are known.
-    """
+    """The attack's last iterate, as training needs it. Scoring goes through a `Victim`."""
     threat = Threat.of(epsilon)
-    start = x + threat.sample(x) if attack.random_start else start
-    adversarial = x.clone() if start is None else threat.project(start, x)
-    rows: Tensor | slice = slice(None)
-    unbeaten = torch.arange(len(x), device=x.device)
-    goals = labels if targets is None else torch.stack([labels, targets], 1)
+    point = starting_point(x, attack, threat, start)
     for step in range(attack.steps):
-        logits, gradient = first or batched_gradient(
-            model, attack.loss, adversarial[rows], goals[rows], batch_size
-        )
-        first = None
-        if stop_when_fooled:
-            right = is_right(logits, labels[rows])
-            rows = unbeaten = unbeaten[right]
-            gradient = require_finite(gradient, "gradients")[right]
-            if len(unbeaten) == 0:
-                break
-        moved = adversarial[rows] + threat.step(gradient, attack.size_at(step))
-        adversarial[rows] = threat.project(moved, x[rows])
-    return adversarial
+        _, gradient = logits_and_gradient(model, attack.loss, point, labels)
+        point = threat.project(point + threat.step(gradient, attack.size_at(step)), x)
+    return point

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from pyautoattack import AutoAttack
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fpbetter.attacks import Classifier, require_finite, with_gradient
@@ -27,7 +27,7 @@ def autoattack_version(classes: int) -> str:
 
 
 def autoattack(
-    model: nn.Module, x: Tensor, labels: Tensor, threat: Threat, square_queries: int | None = None
+    model: Classifier, x: Tensor, labels: Tensor, threat: Threat, square_queries: int | None = None
 ) -> Tensor:
     """Adversarial images, for the caller to score. It reseeds the global generators.
 

@@ -1,9 +1,8 @@
-"""How many images a scoring pass takes at once. No result depends on that number."""
+"""How many images a scoring pass takes at once, and the two shapes in which a GPU gets them."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -17,7 +16,8 @@ CPU_BATCH, GPU_BATCH = 128, 1024
 CPU_BATCH_SIDE, GPU_BATCH_SIDE = 64, 48  # of the largest images that fill such a batch
 NO_MEMORY = "out of memory|allocate memory|ALLOC(ATION)?_FAILED|unable to find an engine"
 FREE_SHARE = 0.3  # a backward pass needs room too, and so may other workers
-PADDED_ON, BATCH_STEP = ("cuda",), 128
+ANY_SHAPE_ON = ("cpu",)  # elsewhere, cuDNN would plan every layer anew for each batch size
+SMALL_BATCHES_IN_A_FULL_ONE = 8
 
 _limits: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
@@ -42,12 +42,14 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search(NO_MEMORY, str(error)))
 
 
-def within_memory(model: nn.Module, x: Tensor, work: Callable[[int], T]) -> T:
+def within_memory(
+    model: nn.Module, x: Tensor, work: Callable[[int], T], most: int | None = None
+) -> T:
     """Calls `work` with a batch size. If memory runs out, it starts again with half of that."""
     device = device_of(model)
     if model not in _limits and device.type == "cuda":
-        _limits[model] = _affordable(model, x[:2].to(device))
-    size = scoring_batch_size(device.type, x.shape)
+        _limits[model] = _affordable(model, x[:1].to(device))
+    size = most or scoring_batch_size(device.type, x.shape)
     size, state = min(size, _limits.get(model, size)), random_state(device)
     while True:
         try:
@@ -56,40 +58,59 @@ def within_memory(model: nn.Module, x: Tensor, work: Callable[[int], T]) -> T:
             if size == 1 or not lacks_memory(error):
                 raise
         # Outside the handler, whose traceback holds on to the tensors.
-        size = _limits[model] = max(1, min(size, len(x)) // 2)
+        size = _limits[model] = max(1, (size if has_fixed_shapes(x) else min(size, len(x))) // 2)
         release_memory()
         set_random_state(state, device)
 
 
-def _affordable(model: nn.Module, x: Tensor) -> int:
-    before = torch.cuda.memory_allocated(x.device)
-    with torch.enable_grad(), torch.random.fork_rng(devices=[x.device]):
-        logits = model(x.clone().requires_grad_())
-    each = max(1, torch.cuda.memory_allocated(x.device) - before) / len(logits)
-    cached = torch.cuda.memory_reserved(x.device) - before
-    return max(1, int(FREE_SHARE * (torch.cuda.mem_get_info(x.device)[0] + cached) / each))
+def _affordable(model: nn.Module, image: Tensor) -> int:
+    """From the activations of a small batch, which is a shape that the model meets anyway."""
+    x = image.repeat(_small_size(image), 1, 1, 1).requires_grad_()
+    try:
+        with torch.enable_grad(), torch.random.fork_rng(devices=[x.device]):
+            logits = model(x)
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        return max(1, len(x) // 2)
+    # What stays once the activations are freed, such as cuBLAS's workspace, is not the images'.
+    with_activations = torch.cuda.memory_allocated(x.device)
+    del logits
+    held = torch.cuda.memory_allocated(x.device)
+    free = torch.cuda.mem_get_info(x.device)[0] + torch.cuda.memory_reserved(x.device) - held
+    return max(1, int(FREE_SHARE * free * len(x) / max(1, with_activations - held)))
+
+
+def has_fixed_shapes(x: Tensor) -> bool:
+    return x.device.type not in ANY_SHAPE_ON
+
+
+def _small_size(x: Tensor) -> int:
+    return max(1, scoring_batch_size(x.device.type, x.shape) // SMALL_BATCHES_IN_A_FULL_ONE)
+
+
+def batches_of(items: Tensor, size: int, x: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """Each batch of `items`, and how many of its rows are not padding. `x` has their images.
+
+    On a GPU, a batch is either full or small. What fills at most half a batch goes in small ones.
+    """
+    if not has_fixed_shapes(x):
+        yield from ((batch, len(batch)) for batch in items.split(size))
+        return
+    size = min(size, scoring_batch_size(x.device.type, x.shape))
+    for batch in items.split(size):
+        rows = size if 2 * len(batch) > size else min(size, _small_size(x))
+        for part in batch.split(rows):
+            padding = part[:1].detach().expand(rows - len(part), *part.shape[1:])
+            yield torch.cat([part, padding]) if len(padding) else part, len(part)
+
+
+def in_batches(model: Callable[[Tensor], Tensor], size: int, x: Tensor) -> Tensor:
+    """The model's answers, from batches of at most that size."""
+    if not len(x):
+        return model(x)
+    return torch.cat([model(batch)[:count] for batch, count in batches_of(x, size, x)])
 
 
 def logits_of(model: nn.Module, x: Tensor) -> Tensor:
-    return within_memory(model, x, lambda size: torch.cat([model(part) for part in x.split(size)]))
-
-
-@contextmanager
-def few_batch_sizes(model: nn.Module) -> Iterator[None]:
-    """Pads each batch to one of a few sizes, since cuDNN plans every layer anew for each size."""
-    counts: list[int] = []
-
-    def pad(_model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        (x,) = inputs
-        counts.append(len(x))
-        missing = -len(x) % min(BATCH_STEP, 1 << (len(x) - 1).bit_length())
-        return torch.cat([x, x[:1].detach().expand(missing, *x.shape[1:])]) if missing else x
-
-    def trim(_model: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
-        return logits[: counts.pop()]
-
-    with ExitStack() as hooks:
-        if device_of(model).type in PADDED_ON and not isinstance(model, torch.jit.ScriptModule):
-            hooks.enter_context(model.register_forward_pre_hook(pad))
-            hooks.enter_context(model.register_forward_hook(trim))
-        yield
+    return within_memory(model, x, lambda size: in_batches(model, size, x))

@@ -1,4 +1,4 @@
-"""The residual block that FP-Better can skip."""
+"""The residual block that FP-Better can skip, and the mark of a network that is known well."""
 
 from functools import partial
 from typing import Any
@@ -21,6 +21,15 @@ class SkippableBlock(nn.Module):
     def forward(self, x: Tensor, *context: Tensor) -> Tensor:
         out: Tensor = self.shortcut(x)
         return out + self.branch(x, *context) if self.active else out
+
+
+def mark_built_in(model: nn.Module) -> None:
+    """Promises that it always launches the same operations, and that bf16 suits its gradients."""
+    vars(model)["is_built_in"] = True
+
+
+def is_built_in(model: object) -> bool:
+    return getattr(model, "is_built_in", False) is True
 
 
 def residual_blocks(model: nn.Module) -> list[nn.Module]:

@@ -11,10 +11,17 @@ class EMA:
         self.model, self.decay = copy.deepcopy(model), decay
         self._live, self._averaged = _floats(model), _floats(self.model)
 
-    def update(self, steps_done: int) -> None:
+    def share(self, steps_done: int) -> float:
+        """Of the live weights, in the next average."""
         # Early on it spans the last tenth of the steps; a fixed decay would cling to the start.
-        decay = min(self.decay, steps_done / (steps_done + 9))
-        torch._foreach_lerp_(self._averaged, self._live, 1 - decay)
+        return 1 - min(self.decay, steps_done / (steps_done + 9))
+
+    def update(self, share: float | Tensor) -> None:
+        if isinstance(share, Tensor):  # which `_foreach_lerp_` would read on the host
+            gaps = torch._foreach_sub(self._live, self._averaged)
+            torch._foreach_add_(self._averaged, torch._foreach_mul(gaps, share))
+        else:
+            torch._foreach_lerp_(self._averaged, self._live, share)
 
 
 def _floats(model: nn.Module) -> list[Tensor]:

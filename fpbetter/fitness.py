@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fpbetter.attacks import NonFiniteError, pgd_steps
 from fpbetter.images import AnyImages
+from fpbetter.recipe import Precision
 from fpbetter.scoring import outcomes, predictions
 from fpbetter.threat import ThreatOrEpsilon
 
@@ -48,6 +49,7 @@ def validate(
     transferred: Tensor | None = None,
     check_collapse: bool = True,
     worst: bool = False,
+    precision: Precision = "fp32",
 ) -> Scores:
     """Accuracy, clean and under `attacks`. The collapse check adds FGSM and PGD if needed.
 
@@ -56,7 +58,9 @@ def validate(
     pgd = next((name for name in attacks if (pgd_steps(name) or 0) >= 7), "pgd")
     needed = list(dict.fromkeys([*attacks, "fgsm", pgd] if check_collapse else attacks))
     try:
-        results = outcomes(model, images, needed, epsilon, seed=seed, transferred=transferred)
+        results = outcomes(
+            model, images, needed, epsilon, seed=seed, transferred=transferred, precision=precision
+        )
     except NonFiniteError as error:
         return Scores({}, str(error))
     if worst:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, cycle, pairwise
 
 import torch
 from torch import Tensor
@@ -86,17 +86,25 @@ def batch_count(images: int, batch_size: int) -> int:
     return max(1, min(math.ceil(images / batch_size), images // 2))
 
 
-def epoch_batches(images: AnyImages, batch_size: int, *, balance: bool = False) -> Sequence[Tensor]:
+def epoch_batches(
+    images: AnyImages, batch_size: int, *, balance: bool = False, one_size: bool = False
+) -> Sequence[Tensor]:
     """The rows of each batch of a shuffled epoch. With `balance`, each class is as likely.
 
-    Batches are even, since a small last one would skew BatchNorm.
+    Batches are even, since a small last one would skew BatchNorm. With `one_size`, those that are
+    one image short get one of the first batch's.
     """
     if balance:
         counts = images.labels.bincount().clamp_(min=MIN_BALANCED)
         order = torch.multinomial(1 / counts[images.labels], len(images), replacement=True)
     else:
         order = torch.randperm(len(images), device=images.labels.device)
-    return order.tensor_split(batch_count(len(images), batch_size))
+    batches = order.tensor_split(batch_count(len(images), batch_size))
+    if not one_size:
+        return batches
+    first = batches[0]
+    spare = cycle(first.split(1))
+    return [rows if len(rows) == len(first) else torch.cat([rows, next(spare)]) for rows in batches]
 
 
 def augment(x: Tensor, *, crop: bool, flip: bool, shift: int | None = None) -> Tensor:

@@ -1,6 +1,5 @@
-"""Fewer kernel launches in training. Each branch is a unit, so a skipped one costs nothing."""
+"""How a training launches its kernels: one by one, as CUDA graphs, or compiled."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,17 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fpbetter.blocks import SkippableBlock
+from fpbetter.blocks import SkippableBlock, is_built_in
+from fpbetter.graphs import RECORDERS
 from fpbetter.methods import named_method
 from fpbetter.recipe import Recipe
+from fpbetter.runtime import device_of
 
 Forward = Callable[..., Tensor]
 # All blocks share one function, which is compiled for each block, pass and batch size.
 MAX_COMPILATIONS = 2048
+MIN_STEPS_FOR_GRAPHS = 50  # a shorter training would not repay their capture
 
 
 class _Original(nn.Module):
-    """Capturing rewrites a module's forward, so each graph gets a module of its own."""
+    """A branch's own forward, while the compiled one has taken its place."""
 
     def __init__(self, branch: nn.Module) -> None:
         super().__init__()
@@ -28,62 +30,39 @@ class _Original(nn.Module):
         return type(self.branch).forward(self.branch, *inputs)
 
 
-class Replayed:
-    """A branch as CUDA graphs: one for each kind of pass, captured when it is first needed."""
-
-    def __init__(self, branch: nn.Module) -> None:
-        self.branch, self.first_weights = branch, list(branch.parameters())[:1]
-        self.graphs: dict[object, Any] = {}
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        if not self.branch.training:
-            return type(self.branch).forward(self.branch, *inputs)
-        # The attack's pass has frozen weights, so its graph computes no gradients for them.
-        kind = tuple((t.shape, t.dtype, t.requires_grad) for t in (*inputs, *self.first_weights))
-        if kind not in self.graphs:
-            self.graphs[kind] = self._capture(inputs)
-        return self.graphs[kind](*inputs)
-
-    def _capture(self, inputs: Sequence[Tensor]) -> Any:
-        samples = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in inputs)
-        statistics = [(buffer, buffer.clone()) for buffer in self.branch.buffers()]
-        gc.disable()  # freeing an old graph would break this capture
-        try:
-            graph = torch.cuda.make_graphed_callables(
-                _Original(self.branch), samples, allow_unused_input=True
-            )
-        finally:
-            gc.enable()
-        for buffer, before in statistics:  # the warm-up passes moved them
-            buffer.copy_(before)
-        return graph
-
-
-def check_kernels(recipe: Recipe, device: str) -> None:
-    if recipe.kernels == "eager":
+def check_kernels(recipe: Recipe, device: str, *, is_alone: bool = True) -> None:
+    """A training is alone if it has neither a teacher nor other ranks."""
+    if recipe.kernels in ("auto", "eager"):
         return
-    if not named_method(recipe.method).replayable or recipe.logit_penalty:
+    has_penalty = recipe.kernels == "compiled" and recipe.logit_penalty
+    if not named_method(recipe.method).replayable or has_penalty:
         raise ValueError(f"{recipe.method} with these settings runs only with eager kernels")
-    if recipe.kernels == "graphs" and device != "cuda":
+    if recipe.kernels == "graphs" and device not in RECORDERS:
         raise ValueError("CUDA graphs need a GPU")
+    if recipe.kernels == "graphs" and not is_alone:
+        raise ValueError("CUDA graphs work with neither a teacher nor several ranks")
 
 
-def faster_forwards(blocks: Sequence[nn.Module], kernels: str) -> dict[nn.Module, Forward]:
-    branches = [block.branch for block in blocks if isinstance(block, SkippableBlock)]
-    if kernels == "graphs":
-        return {branch: Replayed(branch) for branch in branches}
-    if kernels == "compiled":
-        config = torch._dynamo.config
-        config.recompile_limit = config.accumulated_recompile_limit = MAX_COMPILATIONS
-        # Otherwise torch 2.10 and 2.11 reuse the attack's graph, and the branches never learn.
-        config.skip_tensor_guards_with_matching_dict_tags = False
-        return {branch: torch.compile(_Original(branch), dynamic=False) for branch in branches}
-    return {}
+def uses_graphs(model: nn.Module, recipe: Recipe, steps: int, *, is_alone: bool) -> bool:
+    if recipe.kernels != "auto":
+        return recipe.kernels == "graphs"
+    is_possible = device_of(model).type in RECORDERS and named_method(recipe.method).replayable
+    return is_possible and is_alone and is_built_in(model) and steps >= MIN_STEPS_FOR_GRAPHS
+
+
+def compiled_forwards(blocks: Sequence[nn.Module]) -> dict[nn.Module, Forward]:
+    """Each branch is a unit, so a skipped one costs nothing."""
+    config = torch._dynamo.config
+    config.recompile_limit = config.accumulated_recompile_limit = MAX_COMPILATIONS
+    # Otherwise torch 2.10 and 2.11 reuse the attack's graph, and the branches never learn.
+    config.skip_tensor_guards_with_matching_dict_tags = False
+    branches = (block.branch for block in blocks if isinstance(block, SkippableBlock))
+    return {branch: torch.compile(_Original(branch), dynamic=False) for branch in branches}
 
 
 @contextmanager
 def launching(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
-    """Outside, the model is as it was: scoring, copying and storing it never meet a graph."""
+    """Outside, the model is as it was: scoring, copying and storing it meet nothing compiled."""
     for branch, forward in forwards.items():
         vars(branch)["forward"] = forward
     try:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from fpbetter.attacks import Attack, Classifier, is_right, leads_of_rivals, perturb, targeted_margin
+from fpbetter.attacks import Attack, is_right, leads_of_rivals, targeted_margin
 from fpbetter.threat import Threat
+from fpbetter.victim import Victim
 
 TARGETS, TARGETS_OF_A_RETRY = 4, 9
 TOWARDS_A_TARGET = Attack(20, 2.0, random_start=False, loss=targeted_margin, decays=True)
@@ -15,42 +16,31 @@ GRADIENT_PASSES = TARGETS * TOWARDS_A_TARGET.steps + round(
 )
 
 
-def margin_attack(
-    model: Classifier, x: Tensor, labels: Tensor, threat: Threat, batch_size: int
-) -> Tensor:
+def margin_attack(victim: Victim, x: Tensor, labels: Tensor, threat: Threat) -> Tensor:
     """Aims at each of the likeliest wrong classes in turn, until an image is misclassified.
 
-    The images that came closest are then tried harder. If that pays, as it does on a collapsed
-    model, twice as many are, and so on.
+    The images that came closest are then tried harder, in fp32. If that pays, as it does on a
+    collapsed model, twice as many are, and so on.
     """
-
-    def logits_of(images: Tensor) -> Tensor:
-        return torch.cat([model(batch) for batch in images.split(batch_size)])
 
     def aim(rows: Tensor, targets: Tensor, attack: Attack) -> None:
         """`targets` has a row for each image. All of them are attacked in one go."""
         each, goals = rows.repeat_interleave(targets.shape[1]), targets.flatten()
-        tried = perturb(
-            model,
-            x[each],
-            labels[each],
-            attack,
-            threat,
-            stop_when_fooled=True,
-            batch_size=batch_size,
-            targets=goals,
+        tried = victim.attacked(
+            x[each], labels[each], attack, threat, goals, in_fp32=attack is RETRY
         )
-        logits = logits_of(tried)
+        logits = victim.logits(tried)
         leads = -leads_of_rivals(logits, labels[each]).amax(1)
-        leads[~is_right(logits, labels[each])] = -torch.inf
+        leads.masked_fill_(~is_right(logits, labels[each]), -torch.inf)
         least, best = leads.view(targets.shape).min(1)
-        adversarial[rows] = tried.unflatten(0, targets.shape)[torch.arange(len(rows)), best]
+        places = torch.arange(len(rows), device=x.device)
+        adversarial[rows] = tried.unflatten(0, targets.shape)[places, best]
         closest[rows] = torch.minimum(closest[rows], least)
 
     def standing() -> Tensor:
         return closest.argsort(stable=True)[int(closest.isneginf().sum()) :]
 
-    logits = logits_of(x).scatter(1, labels[:, None], -torch.inf)
+    logits = victim.logits(x).scatter(1, labels[:, None], -torch.inf)
     rivals = logits.topk(min(TARGETS_OF_A_RETRY, logits.shape[1] - 1)).indices
     # The smallest lead of each image's own class so far, which is -inf once it is misclassified.
     adversarial, closest = x.clone(), torch.full((len(x),), torch.inf, device=x.device)

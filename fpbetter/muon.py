@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fpbetter.sgd import SGD
+
 STEP_FOR_A_RATE = 0.25  # a step's length, as a share of its weights' own, over the learning rate
 MIN_NORM = 0.1  # or a layer that starts at zero would stay there
 # Each round of this odd polynomial takes a matrix's singular values nearer to 1.
 ROUNDS, LINEAR, CUBIC, QUINTIC = 4, 3.4445, -4.775, 2.0315
 
 
-class Muon(torch.optim.SGD):
+class Muon(SGD):
     """Convolutions follow their orthogonalised momentum and keep their norm; the rest is SGD."""
 
     dtype = torch.float32  # of the orthogonalisation, which is rough anyway
@@ -28,19 +30,15 @@ class Muon(torch.optim.SGD):
             self._turn(weights, group["lr"] * STEP_FOR_A_RATE, group["momentum"])
         super().step()
 
-    def _turn(self, weights: list[Any], step: float, momentum: float) -> None:
-        gradients, buffers = [weight.grad for weight in weights], []
+    def _turn(self, weights: list[Any], step: float | Tensor, momentum: float) -> None:
+        gradients = [weight.grad for weight in weights]
+        buffers = self.updated_momenta(weights, gradients, momentum)
         for weight in weights:
-            if "momentum_buffer" not in self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-            buffers.append(self.state[weight]["momentum_buffer"])
             weight.grad = None  # which hides it from SGD
-        torch._foreach_mul_(buffers, momentum)
-        torch._foreach_add_(buffers, gradients)
         ahead = torch._foreach_add(gradients, buffers, alpha=momentum)  # Nesterov's
         old, direction = _matrices(weights), orthogonalised(_matrices(ahead), self.dtype)
         norms = _norms(old).clamp_(min=MIN_NORM)
-        new = old.addcmul_(direction, norms, value=-step)
+        new = old.addcmul_(direction * -step, norms)
         new *= norms / (_norms(new) + 1e-12)
         outputs, inputs, height, width = weights[0].shape
         kernels = new.view(-1, outputs, height, width, inputs).permute(0, 1, 4, 2, 3)

@@ -1,4 +1,4 @@
-"""Where training may run in bf16."""
+"""Where training and attacks may run in bf16."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fpbetter.recipe import Recipe
+from fpbetter.blocks import is_built_in
+from fpbetter.recipe import Precision, Recipe
 from fpbetter.runtime import device_of, evaluating
 
 
@@ -28,10 +29,14 @@ def trains_in_bf16(model: nn.Module, recipe: Recipe, image_shape: Sequence[int] 
     # On a CPU, the bf16 gradients of torch's own grouped convolutions are slow, and some are wrong.
     # Compiling turns every grouped convolution into torch's own.
     own = (layer for layer in model.modules() if type(layer) is nn.Conv2d)
-    is_safe = recipe.kernels == "eager" and all(layer.groups == 1 for layer in own)
+    is_safe = recipe.kernels != "compiled" and all(layer.groups == 1 for layer in own)
     if not (device == "cpu" and cpu_has_bf16() and is_safe):
         return False
     return not (image_shape and _has_tiny_maps(model, image_shape))
+
+
+def attacks_in_bf16(model: nn.Module, precision: Precision, image_shape: Sequence[int]) -> bool:
+    return is_built_in(model) and trains_in_bf16(model, Recipe(precision=precision), image_shape)
 
 
 def _has_tiny_maps(model: nn.Module, image_shape: Sequence[int]) -> bool:

@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 from fpbetter.threat import Norm, Threat
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Precision = Literal["auto", "fp32"]
 
 # The authors' code leaves 0.5 on the true class of ten.
 AUTHORS_LABEL_SMOOTHING = 0.556
@@ -74,10 +75,10 @@ class Recipe:
     """How often the method free replays a batch."""
     balance: bool = False
     """Draw each class equally often. Default: for your own images, if the classes are uneven."""
-    precision: Literal["auto", "fp32"] = "auto"
-    """auto trains in bf16 where the processor has it. Scoring is always in fp32."""
-    kernels: Literal["eager", "graphs", "compiled"] = "eager"
-    """Train each block as CUDA graphs, or compiled. Neither has been timed on a GPU."""
+    precision: Precision = "auto"
+    """auto trains and attacks in bf16 where the processor has it. Images are judged in fp32."""
+    kernels: Literal["auto", "eager", "graphs", "compiled"] = "auto"
+    """auto replays each training step as a CUDA graph where it can. compiled compiles blocks."""
     optimizer: Literal["sgd", "muon", "adamw"] | None = None
     """muon orthogonalises the convolutions' steps. Default: muon for fp-better+, and else sgd."""
     averaging: Annotated[float, Field(ge=0, lt=1)] | None = None

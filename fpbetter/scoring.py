@@ -13,27 +13,29 @@ from fpbetter import substitute
 from fpbetter.attacks import (
     ATTACKS,
     Attack,
-    batched_gradient,
     count_in,
     is_right,
     log_odds,
+    logits_and_gradient,
     named_attack,
-    perturb,
     pgd_steps,
     require_finite,
 )
 from fpbetter.autoattack import SQUARE_QUERIES, autoattack
-from fpbetter.batching import few_batch_sizes, logits_of, scoring_batch_size, within_memory
+from fpbetter.batching import GPU_BATCH, in_batches, logits_of, scoring_batch_size, within_memory
+from fpbetter.blocks import is_built_in
 from fpbetter.images import AnyImages, Images, loaded
 from fpbetter.margin import GRADIENT_PASSES, TARGETS, margin_attack
 from fpbetter.plugins import find_plugin, is_plugin
+from fpbetter.precision import attacks_in_bf16
+from fpbetter.recipe import Precision
 from fpbetter.runtime import derive_seed, device_of, evaluating
 from fpbetter.threat import Threat, ThreatOrEpsilon
+from fpbetter.victim import Victim
 
 ATTACK_NAMES = (*ATTACKS, "margin", "transfer", "substitute", "square", "autoattack")
 # It ignores epsilon, and walks from the image itself until the model is wrong.
 UNBOUNDED, UNBOUNDED_WALK, ANY_DISTANCE = "unbounded", Attack(100, 0.02, random_start=False), 0.999
-FROM_THE_IMAGE = ("fgsm", "bim")  # both start at the image, so they share their first gradient
 MAX_LOSS = 3
 VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
 
@@ -48,6 +50,11 @@ def square_queries(name: str) -> int | None:
 
 def is_signed(name: str) -> bool:
     return name in ATTACKS or bool(pgd_steps(name))
+
+
+def takes_precision(name: str) -> bool:
+    """Whether its gradients may be in bf16."""
+    return is_signed(name) or name == "margin"
 
 
 def check_attacks(names: Iterable[str]) -> None:
@@ -76,8 +83,12 @@ def passes(name: str) -> tuple[int, int]:
     return 1, named_attack(name).steps if is_signed(name) else 20  # a guess for the others
 
 
+def _image_shape(images: AnyImages) -> Sequence[int]:
+    return images[:1].to("cpu").pixels.shape[1:]
+
+
 def _batch_size(model: nn.Module, images: AnyImages) -> int:
-    return scoring_batch_size(device_of(model).type, images[:1].to("cpu").pixels.shape)
+    return scoring_batch_size(device_of(model).type, _image_shape(images))
 
 
 def _batches(model: nn.Module, images: AnyImages) -> Iterator[Images]:
@@ -101,10 +112,12 @@ def outcomes(
     seed: int = 0,
     transferred: Tensor | None = None,
     restarts: int = 1,
+    precision: Precision = "fp32",
 ) -> dict[str, Tensor]:
     """For `clean` and each attack, whether each image is right, clean and at every iterate.
 
-    The attack `transfer` scores `transferred`, which `transfer_images` makes.
+    The attack `transfer` scores `transferred`, which `transfer_images` makes. With the
+    `precision` auto, gradients may be in bf16, but images are still judged in fp32.
     """
     attacks = [attacks] if isinstance(attacks, str) else attacks
     check_attacks(name for name in attacks if name != UNBOUNDED)
@@ -113,91 +126,66 @@ def outcomes(
     if "transfer" in attacks and transferred is None:
         raise ValueError("the attack 'transfer' needs the images that transfer_images makes")
     results = {"clean": predictions(model, images) == images.labels.cpu()}
-    if set(FROM_THE_IMAGE) <= set(attacks):
-        results |= _from_one_gradient(model, images, results["clean"], threat)
+    bf16 = attacks_in_bf16(model, precision, _image_shape(images))
     for name in (name for name in attacks if name not in results):
         right = results[name] = results["clean"].clone()
         targets = images
         if name == "transfer" and transferred is not None:
             targets = Images(transferred, images.labels)
         size = _group_size(model, images, name)
-        with evaluating(model, derive_seed(seed, name)), few_batch_sizes(model):
+        with evaluating(model, derive_seed(seed, name)):
             for _ in range(restarts if takes_restarts(name) else 1):
                 for rows in right.nonzero()[:, 0].split(size) if right.any() else ():
-                    right[rows] = _withstands(model, targets[rows], name, threat)
+                    right[rows] = _withstands(model, targets[rows], name, threat, bf16)
     return {name: results[name] for name in ("clean", *attacks)}
-
-
-def _from_one_gradient(
-    model: nn.Module, images: AnyImages, clean: Tensor, threat: Threat
-) -> dict[str, Tensor]:
-    results = {name: clean.clone() for name in FROM_THE_IMAGE}
-    groups = clean.nonzero()[:, 0].split(_group_size(model, images, "bim")) if clean.any() else ()
-    with evaluating(model, seed=0), few_batch_sizes(model):
-        for rows in groups:
-            group = images[rows].to(device_of(model))
-            x, labels = group.floats(), group.labels
-            first = _first_gradient(model, x, labels)
-            for name, right in results.items():
-                attacked = _perturbed(model, x, labels, ATTACKS[name], threat, first)
-                right[rows] = is_right(logits_of(model, attacked), labels).cpu()
-    return results
-
-
-def _first_gradient(model: nn.Module, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    return within_memory(model, x, partial(batched_gradient, model, log_odds, x, labels))
-
-
-def _perturbed(
-    model: nn.Module,
-    x: Tensor,
-    labels: Tensor,
-    attack: Attack,
-    threat: Threat,
-    first: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    run = partial(perturb, model, x, labels, attack, threat, stop_when_fooled=True, first=first)
-    return within_memory(model, x, lambda size: run(batch_size=size))
 
 
 def _group_size(model: nn.Module, images: AnyImages, name: str) -> int:
     batch = _batch_size(model, images)
-    if not is_signed(name) and name != "margin":
-        return batch
-    values = math.prod(images[:1].to("cpu").pixels.shape)
-    return batch * max(1, VALUES_IN_A_GROUP // (batch * values))
+    if not takes_precision(name):
+        return _one_batch(model, name) or batch
+    return batch * max(1, VALUES_IN_A_GROUP // (batch * math.prod(_image_shape(images))))
 
 
-def _withstands(model: nn.Module, images: AnyImages, name: str, threat: Threat) -> Tensor:
+def _one_batch(model: nn.Module, name: str) -> int | None:
+    """AutoAttack waits for a GPU as often for a few images as for many, even for large ones."""
+    return GPU_BATCH if is_slow(name) and device_of(model).type != "cpu" else None
+
+
+def _withstands(
+    model: nn.Module, images: AnyImages, name: str, threat: Threat, bf16: bool
+) -> Tensor:
     group = images.to(device_of(model))
-    attacked = adversarial_images(model, group.floats(), group.labels, name, threat)
+    attacked = adversarial_images(model, group.floats(), group.labels, name, threat, bf16=bf16)
     return is_right(logits_of(model, attacked), group.labels).cpu()
 
 
 def adversarial_images(
-    model: nn.Module, x: Tensor, labels: Tensor, name: str, threat: Threat
+    model: nn.Module, x: Tensor, labels: Tensor, name: str, threat: Threat, *, bf16: bool = False
 ) -> Tensor:
     if name == "transfer":  # these were made beforehand
         return x
-    if name == "margin":
-        return within_memory(model, x, partial(margin_attack, model, x, labels, threat))
     if name == "substitute":
         return substitute.substitute_attack(partial(logits_of, model), x, labels, threat)
-    if name == UNBOUNDED:
-        return _perturbed(model, x, labels, UNBOUNDED_WALK, Threat("linf", ANY_DISTANCE))
-    if is_signed(name):
-        return _perturbed(model, x, labels, named_attack(name), threat)
-    attack = (
-        partial(_plugged_in, name)
-        if is_plugin(name)
-        else partial(autoattack, square_queries=square_queries(name))
-    )
 
-    def in_batches(size: int) -> Tensor:
+    def attacked(size: int) -> Tensor:
+        in_bf16 = bf16 and takes_precision(name)
+        victim = Victim(model, size, bf16=in_bf16, replays=is_built_in(model))
+        if name == "margin":
+            return margin_attack(victim, x, labels, threat)
+        if name == UNBOUNDED:
+            return victim.attacked(x, labels, UNBOUNDED_WALK, Threat("linf", ANY_DISTANCE))
+        if is_signed(name):
+            return victim.attacked(x, labels, named_attack(name), threat)
+        attack = (
+            partial(_plugged_in, name, model)
+            if is_plugin(name)
+            else partial(autoattack, victim.logits, square_queries=square_queries(name))
+        )
         batches = zip(x.split(size), labels.split(size), strict=True)
-        return torch.cat([attack(model, images, own, threat) for images, own in batches])
+        return torch.cat([attack(images, own, threat) for images, own in batches])
 
-    return within_memory(model, x, in_batches)
+    return within_memory(model, x, attacked, _one_batch(model, name))
 
 
 def _plugged_in(name: str, model: nn.Module, x: Tensor, labels: Tensor, threat: Threat) -> Tensor:
@@ -214,7 +202,13 @@ def _plugged_in(name: str, model: nn.Module, x: Tensor, labels: Tensor, threat: 
 def _after_fgsm(model: nn.Module, batch: Images, threat: Threat) -> tuple[Tensor, Tensor]:
     """The clean logits, and the attacked images."""
     x = batch.floats()
-    logits, gradient = _first_gradient(model, x, batch.labels)
+
+    def in_parts(size: int) -> list[tuple[Tensor, Tensor]]:
+        batched = partial(in_batches, model, size)
+        parts = zip(x.split(size), batch.labels.split(size), strict=True)
+        return [logits_and_gradient(batched, log_odds, *part) for part in parts]
+
+    logits, gradient = map(torch.cat, zip(*within_memory(model, x, in_parts), strict=True))
     return require_finite(logits), threat.project(x + threat.step(gradient), x)
 
 

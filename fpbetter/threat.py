@@ -68,7 +68,7 @@ class Threat:
             return self.epsilon * (2 * x.clone().random_(2) - 1)
         return self.epsilon * _unit(x.clone().normal_())
 
-    def step(self, gradient: "Tensor", size: float = 1) -> "Tensor":
+    def step(self, gradient: "Tensor", size: "float | Tensor" = 1) -> "Tensor":
         """The perturbation of that size that climbs the most steeply."""
         direction = gradient.sign() if self.norm == "linf" else _unit(gradient)
         return direction.mul_(size * self.epsilon)

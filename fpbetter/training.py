@@ -27,13 +27,14 @@ from fpbetter.images import (
     recolour,
     warp,
 )
-from fpbetter.launching import check_kernels, faster_forwards, launching
+from fpbetter.launching import check_kernels, compiled_forwards, launching, uses_graphs
 from fpbetter.methods import RECOVERY_STEPS, named_method
 from fpbetter.methods.step import Step
 from fpbetter.muon import Muon
 from fpbetter.precision import trains_in_bf16
 from fpbetter.ranks import ALONE, Ranks
 from fpbetter.recipe import Recipe
+from fpbetter.replay import ReplayedSteps, Varying
 from fpbetter.runtime import (
     cudnn_mode,
     derive_seed,
@@ -43,6 +44,7 @@ from fpbetter.runtime import (
     set_random_state,
 )
 from fpbetter.sampler import Sampler
+from fpbetter.sgd import SGD
 from fpbetter.state import (
     Tensors,
     by_kind,
@@ -123,18 +125,24 @@ class Trainer:
         self.sampler = Sampler(model, recipe)
         if recipe.method == "fp-better" and not self.sampler.blocks:
             raise ValueError(f"{recipe.method} needs a model with at least one SkippableBlock")
-        self.optimizer = optimizer_for(model, recipe)
-        check_kernels(recipe, self.device.type)
-        self.forwards = faster_forwards(self.sampler.blocks, recipe.kernels)
+        self.steps_per_epoch, self.epochs = epoch_sizes(recipe, len(images))
+        self.total_steps = recipe.steps or self.steps_per_epoch * self.epochs
+        is_alone = teacher is None and self.ranks.count == 1
+        check_kernels(recipe, self.device.type, is_alone=is_alone)
+        replays = uses_graphs(model, recipe, self.total_steps, is_alone=is_alone)
+        self.optimizer = optimizer_for(model, recipe, capturable=replays)
+        self.forwards = (
+            compiled_forwards(self.sampler.blocks) if recipe.kernels == "compiled" else {}
+        )
         self.bf16 = trains_in_bf16(model, recipe, (channels, *self.size))
         if self.bf16 and isinstance(self.optimizer, Muon):
             self.optimizer.dtype = torch.bfloat16
         self.ema = EMA(model, recipe.averaging) if recipe.averaging else None
+        models = list(dict.fromkeys([model, self.result]))
+        self.replayed = ReplayedSteps(models, self.optimizer, self.device) if replays else None
         self.memory: dict[str, Any] = {}
         self.history: list[Epoch] = []
         self.best_weights: Tensors = {}
-        self.steps_per_epoch, self.epochs = epoch_sizes(recipe, len(images))
-        self.total_steps = recipe.steps or self.steps_per_epoch * self.epochs
         self.collapse: int | None = None  # the epoch whose collapse was recovered from
         self._may_recover = recipe.recover and recipe.claims_robustness and self.method.can_collapse
         self._first_weights = copied(model.state_dict()) if self._may_recover else {}
@@ -221,7 +229,12 @@ class Trainer:
                 with torch.random.fork_rng(devices=[]):
                     fit_head(self.model, self.images, self.size)
                 self.result.load_state_dict(self.model.state_dict())
-            batches = epoch_batches(self.images, recipe.batch_size, balance=recipe.balance)
+            batches = epoch_batches(
+                self.images,
+                recipe.batch_size,
+                balance=recipe.balance,
+                one_size=self.device.type != "cpu",
+            )
             if epoch.random_state:
                 set_random_state(epoch.random_state, self.device)
             batches = batches[epoch.steps :][: min(count, self.total_steps - self.steps_done)]
@@ -238,32 +251,59 @@ class Trainer:
 
     def _step(self, batch: Images, rows: Tensor) -> Tensor:
         """Returns the batch's summed loss, how many of its images were right, and its size."""
-        recipe, method, index = self.recipe, self.method, self.steps_done
-        progress, ranks = (index + 0.5) / self.total_steps, self.ranks.sharing(len(batch))
-        self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-        if self.collapse and progress >= recipe.clean_share:
+        recipe, progress = self.recipe, self._progress
+        if self.ranks.count > 1 and self.device.type == "cpu":  # dropout draws there, and unevenly
+            torch.set_rng_state(self.ranks.agreed(torch.get_rng_state()))
+        batch = self._with_extra(batch)
+        share = self.ema.share(self.steps_done + 1) if self.ema else 0
+        varying = Varying(recipe.rate_at(progress), recipe.threat_at(progress), share)
+        if not self.replayed:
+            return self._learn(batch, varying, None if self.extra else rows)
+        if recipe.samples_subnetworks and not self._is_recovering:
+            varying = varying._replace(kept=self.sampler.draw(progress))
+        phase = (self.collapse, progress < recipe.clean_share, progress < recipe.sampled_share)
+        return self.replayed.run(self._learn, batch, varying, phase)
+
+    @property
+    def _progress(self) -> float:
+        return (self.steps_done + 0.5) / self.total_steps
+
+    @property
+    def _is_recovering(self) -> bool:
+        return bool(self.collapse) and self._progress >= self.recipe.clean_share
+
+    def _learn(self, batch: Images, varying: Varying, rows: Tensor | None = None) -> Tensor:
+        """The part of a step that a CUDA graph holds. It must never wait for the device."""
+        recipe, method, ranks = self.recipe, self.method, self.ranks.sharing(len(batch))
+        if self._is_recovering:
             method, recipe = named_method(f"pgd-{RECOVERY_STEPS}"), self._recovery_recipe
-        if ranks.count > 1 and self.device.type == "cpu":  # dropout draws there too, and unevenly
-            torch.set_rng_state(ranks.agreed(torch.get_rng_state()))
+        self.optimizer.param_groups[0]["lr"] = varying.rate
         x, labels = map(ranks.part, self._augmented(batch))
         with torch.no_grad():
             taught = self.teacher(x).float().softmax(1) if self.teacher else None
         parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
-        own_rows = None if self.extra else ranks.part(rows).to(self.device)
+        own_rows = None if rows is None else ranks.part(rows).to(self.device)
         origin = (own_rows, len(self.images), len(self.history), ranks)
-        step = Step(*parts, x, labels, index, progress, self.bf16, taught, *origin)
+        when = (self.steps_done, self._progress)
+        step = Step(
+            *parts, x, labels, *when, self.bf16, taught, *origin, varying.threat, varying.kept
+        )
         logits = method.train(step).detach()
         if self.ema:
-            self.ema.update(index + 1)
+            self.ema.update(varying.averaged_share)
         loss, hits = step.loss(logits, labels) * len(x), (logits.argmax(1) == labels).sum()
         return torch.stack([loss, hits, torch.full_like(hits, len(x))])
 
+    def _with_extra(self, batch: Images) -> Images:
+        if not self.extra:
+            return batch
+        extra = self.extra(max(1, round(self.recipe.extra_share * len(batch)))).to(self.device)
+        own = batch[len(extra) :]
+        x = torch.cat([at_size(extra.floats(), batch.pixels.shape[2:]), own.floats()])
+        return Images(x, torch.cat([extra.labels, own.labels]))
+
     def _augmented(self, batch: Images) -> tuple[Tensor, Tensor]:
         recipe, x, labels = self.recipe, batch.floats(), batch.labels
-        if self.extra:
-            extra = self.extra(max(1, round(recipe.extra_share * len(batch)))).to(self.device)
-            x = torch.cat([at_size(extra.floats(), x.shape[2:]), x[len(extra) :]])
-            labels = torch.cat([extra.labels, labels[len(extra) :]])
         if recipe.warps:
             x = warp(x, self.size, zoom=recipe.zoom, turn=recipe.turn, flip=recipe.flip)
         else:
@@ -284,6 +324,7 @@ class Trainer:
             self.recipe.threat,
             seed=self.recipe.seed,
             check_collapse=self.recipe.claims_robustness,
+            precision=self.recipe.precision,
         )
 
     def state(self) -> tuple[Tensors, dict[str, Any]]:
@@ -315,6 +356,8 @@ class Trainer:
             self.memory[name] = stored.to(self.device, copy=True)
         optimizer = values["optimizer"] | tensor_group(tensors, "optimizer")
         restore_optimizer(self.optimizer, self.model, optimizer)
+        if self.replayed:  # its graphs hold the optimiser's old tensors
+            self.replayed.graphs.clear()
         self.history = [Epoch(**epoch) for epoch in values["history"]]
         self.sampler.p_min, self.collapse = values["p_min"], values.get("collapse")
         steps, seconds, totals = values["open_epoch"]
@@ -323,11 +366,16 @@ class Trainer:
         )
 
 
-def optimizer_for(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def optimizer_for(
+    model: nn.Module, recipe: Recipe, *, capturable: bool = False
+) -> torch.optim.Optimizer:
     weights, decay = model.parameters(), recipe.weight_decay
     if recipe.optimizer == "adamw":
-        return torch.optim.AdamW(weights, weight_decay=decay, fused=True)
-    kind = Muon if recipe.optimizer == "muon" else torch.optim.SGD
+        adamw = torch.optim.AdamW(weights, weight_decay=decay, fused=True, capturable=capturable)
+        # It would warn of the eager steps that come before a capture.
+        vars(adamw)["_warned_capturable_if_run_uncaptured"] = True
+        return adamw
+    kind = Muon if recipe.optimizer == "muon" else SGD
     return kind(weights, momentum=recipe.momentum, weight_decay=decay, foreach=True)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fpbetter.blocks import mark_built_in
 from fpbetter.plugins import find_plugin, is_plugin
 from search_spaces.blueprint import DEFAULT_SPACE, Architecture, Blueprint
 from search_spaces.darts import DARTS_CELLS, Darts
@@ -138,6 +139,8 @@ def build(blueprint: Blueprint) -> nn.Module:
     network = nn.Sequential(
         Normalize(blueprint.mean, blueprint.std, bool(architecture.config)), body
     )
+    if not architecture.is_external and architecture.space in SPACES:
+        mark_built_in(network)
     if isinstance(body, External) and not body.takes_channels_last:
         return network
     return network.to(memory_format=torch.channels_last)

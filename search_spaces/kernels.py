@@ -167,12 +167,12 @@ class _InputGradientByShuffle(torch.autograd.Function):
     """oneDNN is slow at a strided gradient with few channels, so it is posed as a forward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return F.conv2d(x, weight, None, 2, 1)
+        return F.conv2d(x, weight, bias, 2, 1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         width, channels = weight.shape[:2]
         # Each of the four pixels of a 2 x 2 patch gets its gradient from a 2 x 2 kernel.
@@ -182,7 +182,8 @@ class _InputGradientByShuffle(torch.autograd.Function):
         pixels = patches.permute(0, 2, 3, 1).reshape(count, rows, columns, 2, -1).transpose(2, 3)
         of_x = pixels.reshape(count, 2 * rows, 2 * columns, channels)[:, 1:-1, 1:-1]
         of_weight = None if x is None else conv2d_weight(x, weight.shape, gradient, 2, 1)
-        return of_x.permute(0, 3, 1, 2), of_weight
+        of_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        return of_x.permute(0, 3, 1, 2), of_weight, of_bias
 
 
 class HalvingConv(nn.Conv2d):
@@ -195,5 +196,6 @@ class HalvingConv(nn.Conv2d):
         if not _will_backpropagate(x) or not _uses_onednn(x):
             return super().forward(x)
         x = _as_autocast(x)
-        out: Tensor = _InputGradientByShuffle.apply(x, self.weight.to(x.dtype))
-        return out if self.bias is None else out + self.bias[:, None, None]  # a folded BatchNorm's
+        bias = None if self.bias is None else self.bias.to(x.dtype)  # a folded BatchNorm's
+        out: Tensor = _InputGradientByShuffle.apply(x, self.weight.to(x.dtype), bias)
+        return out

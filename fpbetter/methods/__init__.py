@@ -18,7 +18,7 @@ class Method:
     approximate: bool = False  # one of its settings could not be confirmed from its source
     holds_out: bool = False  # it keeps a batch of the training images to watch
     final_from: float = 0  # the share of the training before which no epoch may be chosen
-    replayable: bool = False  # each pass ends before the next begins, as CUDA graphs need
+    replayable: bool = False  # its steps all launch the same operations, as CUDA graphs need
     can_collapse: bool = True  # its attack is weak enough for a network to learn to evade it
     advised: Mapping[str, float] = field(default_factory=dict)  # fields of a `Recipe`
 

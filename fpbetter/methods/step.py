@@ -1,5 +1,6 @@
 """What a training method is given, and the moves that methods share."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -35,10 +36,12 @@ class Step:
     images: int = 0
     epoch: int = 0  # how many are done
     ranks: Ranks = ALONE
+    given_threat: Threat | None = None  # in place of the recipe's at this `progress`
+    kept: list[bool] | None = None  # the blocks of the subnetwork, if they are already drawn
 
     @cached_property
     def threat(self) -> Threat:
-        return self.recipe.threat_at(self.progress)
+        return self.given_threat or self.recipe.threat_at(self.progress)
 
     @property
     def epsilon(self) -> float:
@@ -51,6 +54,11 @@ class Step:
             return self.labels
         true = torch.zeros_like(self.taught).scatter_(1, self.labels[:, None], 1)
         return true.lerp(self.taught, self.recipe.teacher_weight)
+
+    def subnetwork(self) -> AbstractContextManager[None]:
+        """Inside, the model skips the blocks that FP-Better drew for this step."""
+        kept = self.sampler.draw(self.progress) if self.kept is None else self.kept
+        return self.sampler.subnetwork(kept)
 
     def logits(self, x: Tensor) -> Tensor:
         """Pixels and the loss stay in fp32."""

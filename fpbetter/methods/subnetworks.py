@@ -12,7 +12,7 @@ from fpbetter.runtime import frozen
 
 def fp_better(step: Step) -> Tensor:
     """The inner loop of Algorithm 2 in Jia et al.; `Sampler.adapt` is its temporal rule."""
-    with step.sampler.subnetwork(step.sampler.draw(step.progress)):
+    with step.subnetwork():
         adversarial = step.attacked()
         if step.recipe.update == "subnetwork":
             return step.learn(step.logits(adversarial))
@@ -34,7 +34,7 @@ def fp_better_plus(step: Step) -> Tensor:
     Its optimiser, weight averaging and ramp of epsilon are the recipe's, and serve any method.
     """
     noise, weight = step.recipe.noise or 0, step.recipe.logit_penalty or 0
-    with step.sampler.subnetwork(step.sampler.draw(step.progress)):
+    with step.subnetwork():
         if step.progress < step.recipe.clean_share:  # such a step needs no attack pass
             return step.learn(step.logits(step.x))
         start = (step.x + step.noise(noise)).clamp_(0, 1)

@@ -22,8 +22,14 @@ IMPORTED = time.time()
 class Plan(Generic[R]):
     context: Context
     costs: Callable[[], Sequence[Estimate]]
-    run: Callable[[], R]
+    work: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
+
+    def run(self) -> R:
+        try:
+            return self.work()
+        finally:
+            self.context.hardware.close()
 
     def print_costs(self) -> None:
         # The workers' server imports torch too. A real run finds the images already decoded.

@@ -1,10 +1,12 @@
 """An evaluation's work, in pieces that are stored as they finish."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fpbetter.scoring import is_slow, passes, takes_restarts
+from fpbetter.recipe import Precision
+from fpbetter.scoring import is_slow, passes, takes_precision, takes_restarts
 from moras.settings.declarations import EvaluationOptions
+from moras.workers.hardware import Allocation, Hardware
 
 # Fixed, so that neither workers nor a restart change a figure. The slowest attacks' are smaller on
 # a CPU, where one takes minutes.
@@ -18,6 +20,11 @@ class Chunk(NamedTuple):
     stop: int
     restarts: int = 1
     scale: float = 1  # of epsilon
+    precision: Precision = "fp32"  # of its gradients
+
+    @property
+    def in_fp32(self) -> "Chunk":
+        return self._replace(precision="fp32")
 
     @property
     def name(self) -> str:
@@ -39,14 +46,28 @@ ILLUSTRATION = Chunk("pgd-200", 0, 32, scale=0)
 
 
 def chunks_for(
-    attacks: Iterable[str], stop: int, device: str, restarts: int = 1, start: int = 0
+    attacks: Iterable[str],
+    stop: int,
+    device: str,
+    restarts: int = 1,
+    start: int = 0,
+    precision: Precision = "fp32",
 ) -> list[Chunk]:
     chunks = []
     for attack in attacks:
         size = SLOW_CPU_CHUNK_IMAGES if device == "cpu" and is_slow(attack) else CHUNK_IMAGES
         tries = restarts if takes_restarts(attack) else 1
-        chunks += [Chunk(attack, i, min(i + size, stop), tries) for i in range(start, stop, size)]
+        own = precision if takes_precision(attack) else "fp32"
+        chunks += [
+            Chunk(attack, i, min(i + size, stop), tries, precision=own)
+            for i in range(start, stop, size)
+        ]
     return chunks
+
+
+def evaluation_workers(hardware: Hardware, chunks: Sequence[Chunk], need: float) -> Allocation:
+    """AutoAttack waits for its GPU all the time, and would wait for every neighbour's turn too."""
+    return hardware.allocate(len(chunks), need, alone=any(is_slow(c.attack) for c in chunks))
 
 
 def audit_images(settings: EvaluationOptions) -> int | None:
@@ -57,7 +78,8 @@ def audit_images(settings: EvaluationOptions) -> int | None:
 def asked_chunks(settings: EvaluationOptions, available: int, device: str) -> list[Chunk]:
     images, chunks = min(settings.test_images or available, available), []
     fewer = min(audit_images(settings) or settings.autoattack_images or images, images)
+    precision: Precision = getattr(settings, "precision", "auto")
     for attack in ("clean", *settings.attacks):
         count = fewer if attack == "autoattack" else images
-        chunks += chunks_for([attack], count, device, settings.restarts)
+        chunks += chunks_for([attack], count, device, settings.restarts, precision=precision)
     return chunks

@@ -1,6 +1,6 @@
 """What an evaluation's remaining work costs."""
 
-from moras.evaluation.chunks import ILLUSTRATION, Chunk
+from moras.evaluation.chunks import ILLUSTRATION, Chunk, evaluation_workers
 from moras.evaluation.plan import Evaluation
 from moras.settings.declarations import Settings
 from moras.training.costs import Estimate, Estimator, side_by_side
@@ -15,7 +15,7 @@ def chunk_seconds(timing: Timing, chunk: Chunk, robust: float) -> float:
 def evaluation_cost(evaluation: Evaluation, shown: Settings) -> Estimate:
     target, context, store = evaluation.target, evaluation.context, evaluation.store()
     missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
-    allocation = context.hardware.allocate(len(evaluation.chunks), target.bytes_needed)
+    allocation = evaluation_workers(context.hardware, evaluation.chunks, target.bytes_needed)
     missing += [ILLUSTRATION] if evaluation.checks and not evaluation.is_illustrated else []
     if not missing:
         return Estimate("evaluate", shown, 0, allocation, 0.0, [])

@@ -44,7 +44,8 @@ def planned_chunks(
     asked = asked_chunks(settings, available, device)
     if not (settings.checks and settings.epsilon):
         return asked, []
-    return asked, checks.check_chunks(max(chunk.stop for chunk in asked), settings.threat, device)
+    checked = checks.check_chunks(max(chunk.stop for chunk in asked), settings.threat, device)
+    return [chunk.in_fp32 if chunk.in_fp32 in checked else chunk for chunk in asked], checked
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors.numpy import save
 
-from moras.evaluation.chunks import ILLUSTRATION, Chunk
+from moras.evaluation.chunks import ILLUSTRATION, Chunk, evaluation_workers
 from moras.evaluation.plan import Evaluation
 from moras.evaluation.result import EvaluationResult
 from moras.evaluation.store import Evaluations
@@ -47,7 +47,8 @@ class Group:
         self.stores: list[Evaluations] = [evaluation.store() for evaluation in evaluations]
         self.failures: dict[int, Failure] = {}
         need = max(evaluation.target.bytes_needed for evaluation in evaluations)
-        self.allocation = self.hardware.allocate(sum(len(e.chunks) for e in evaluations), need)
+        chunks = [chunk for evaluation in evaluations for chunk in evaluation.chunks]
+        self.allocation = evaluation_workers(self.hardware, chunks, need)
 
     def follow_ups(self) -> Work:
         return [

@@ -57,8 +57,12 @@ class Evaluations:
         self._clipped = {line["key"] for line in self._lines.values if line.get("clipped")}
 
     def _key(self, chunk: Chunk) -> str:
-        spelled = chunk[:3] if chunk == Chunk(*chunk[:3]) else chunk
-        return short_hash([self._target, spelled, self._sources.get(chunk.attack)])
+        """Outcomes from fp32 gradients serve for either precision."""
+        spelled = chunk[:3] if chunk.in_fp32 == Chunk(*chunk[:3]) else chunk[:5]
+        key = short_hash([self._target, spelled, self._sources.get(chunk.attack)])
+        return (
+            key if chunk.precision == "fp32" or key in self._right else f"{key}-{chunk.precision}"
+        )
 
     def has(self, chunk: Chunk) -> bool:
         return self._key(chunk) in self._right

@@ -105,7 +105,7 @@ class AttackChunk:
         return right.tolist(), any(each.category is LeftTheBall for each in caught or ())
 
     def _outcomes(self, model: nn.Module, images: AnyImages, transferred: Any) -> torch.Tensor:
-        attack, start, stop, restarts, scale = self.chunk
+        attack, start, stop, restarts, scale, precision = self.chunk
         threat = self.threat.scaled(scale)
         moved = None if transferred is None else torch.from_numpy(transferred[start:stop])
         if self.network.quirks.is_random:
@@ -113,6 +113,13 @@ class AttackChunk:
             return randomized_outcomes(model, images, attack, threat, seeds, restarts, moved)
         attacks, seed = [] if attack == "clean" else [attack], derive_seed(self.seed, start)
         results = outcomes(
-            model, images, attacks, threat, seed=seed, transferred=moved, restarts=restarts
+            model,
+            images,
+            attacks,
+            threat,
+            seed=seed,
+            transferred=moved,
+            restarts=restarts,
+            precision=precision,
         )
         return results[attack]

@@ -84,8 +84,9 @@ def check_kernel_settings(settings: TrainingSettings, device: str) -> None:
             "on run, give --retrain.kernels compiled"
         )
     chosen = settings.model_dump(include={"method", "kernels", "logit_penalty"})
+    is_alone = not getattr(settings, "teacher", None) and getattr(settings, "ranks", 1) == 1
     with as_input_error():
-        check_kernels(Recipe(**chosen), device)
+        check_kernels(Recipe(**chosen), device, is_alone=is_alone)
 
 
 def check_network(spec: TrainSpec) -> None:

@@ -84,7 +84,7 @@ class Context:
             "bit_depth": given.get("bit_depth"),
         }
         dataset = Dataset(shared.dataset, shared.data_dir, **options)
-        return cls(dataset, hardware or open_hardware(shared), Curves(shared.tensorboard))
+        return cls(dataset, hardware or open_hardware(shared, given), Curves(shared.tensorboard))
 
     def as_in(self, settings: Values) -> "Context":
         """With a user's images read and split as a folder with these settings had them."""

@@ -109,4 +109,5 @@ def scored(
         transferred=None if transferred is None else torch.from_numpy(transferred[:images]),
         check_collapse=spec.recipe.claims_robustness,
         worst=worst,
+        precision=spec.recipe.precision,
     )

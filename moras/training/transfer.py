@@ -49,7 +49,7 @@ class MakeTransferImages:
             learning_rate=0.1,
             label_smoothing=0,
             averaging=0,
-            kernels="eager",
+            kernels="auto",
             optimizer="sgd",
             fit_head=False,
         )

@@ -5,7 +5,10 @@ import os
 import platform
 import re
 import time
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import joblib
 import psutil
@@ -16,14 +19,17 @@ from moras.data.capacity import cgroup_limits, total_memory
 from moras.errors import InputError
 from moras.output import terminal
 from moras.settings.declarations import Shared
+from moras.workers.crew import Crew
+from moras.workers.crowding import workers_per_gpu
 from moras.workers.gpus import Gpu, cuda_gpus, why_no_gpu
 from moras.workers.pool import Arrays, Pool
 from moras.workers.processes import ProcessPool
 from moras.workers.ranks import RankPool
+from search_spaces.catalog import has_one_size
 
-# Small networks leave a GPU waiting for kernel launches, which other processes can fill.
-MAX_WORKERS_PER_GPU = 4
 GPU_WORKER_HOST_BYTES = 2e9
+# With any of these, even a job on digits may be large.
+SIZE_SETTINGS = ("channels", "cells", "image_size", "ranks", "teacher", "pretrained", "vary")
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Allocation:
 
 
 class Hardware:
-    """This machine."""
+    """This machine, and the workers that one command starts on it."""
 
     def __init__(self, settings: Shared) -> None:
         self.wanted_workers = settings.workers
@@ -47,6 +53,8 @@ class Hardware:
         self.cores = self._count_cores()
         self.gpus = sorted(self._usable_gpus(settings.device), key=lambda gpu: -gpu.free)
         self.device = self.gpus[0].device.partition(":")[0] if self.gpus else "cpu"
+        self._crew = Crew()
+        self.close = weakref.finalize(self, self._crew.close)  # ends the workers
 
     @property
     def seconds_in_use(self) -> float:
@@ -92,23 +100,29 @@ class Hardware:
         )
         return f"{platform.system()} {platform.machine()}, {cores}{gpus}"
 
-    def _gpu_slots(self, bytes_each: float) -> list[str]:
+    def _gpu_slots(self, bytes_each: float, alone: bool) -> list[str]:
         """A device for each worker that fits. Every GPU gets one before any gets a second."""
         room = {
             gpu.device: min(
-                int(0.8 * gpu.free / bytes_each), 1 if gpu.exclusive else MAX_WORKERS_PER_GPU
+                int(0.8 * gpu.free / bytes_each),
+                1 if alone or gpu.exclusive else workers_per_gpu(gpu.name),
             )
             for gpu in self.gpus
         }
-        slots = [
-            d for turn in range(MAX_WORKERS_PER_GPU) for d, count in room.items() if turn < count
-        ]
+        turns = range(max(room.values(), default=0))
+        slots = [device for turn in turns for device, count in room.items() if turn < count]
         return slots or list(room)[:1]
 
-    def allocate(self, tasks: int, bytes_each: float, ranks: int = 1) -> Allocation:
-        """For up to `tasks` tasks at a time, or for one at a time on several `ranks`."""
+    def allocate(
+        self, tasks: int, bytes_each: float, ranks: int = 1, *, alone: bool = False
+    ) -> Allocation:
+        """For up to `tasks` tasks at a time, or for one at a time on several `ranks`.
+
+        With `alone`, no two workers share a GPU, however many were asked for.
+        """
         setting = os.environ.get("OMP_NUM_THREADS", "")
-        threads, slots = int(setting) if setting.isdecimal() else 0, self._gpu_slots(bytes_each)
+        threads = int(setting) if setting.isdecimal() else 0
+        slots = self._gpu_slots(bytes_each, alone)
         if ranks > 1:
             if 0 < len(self.gpus) < ranks:
                 raise InputError(
@@ -117,7 +131,7 @@ class Hardware:
             return Allocation(1, threads or max(1, self.cores // ranks), ranks=ranks)
         if self.gpus:
             hosted = min(self.cores, int(0.8 * self._host_bytes() / GPU_WORKER_HOST_BYTES))
-            possible = min(len(slots), hosted)
+            possible, tasks = min(len(slots), hosted), min(tasks, len(slots)) if alone else tasks
         else:
             possible = min(int(0.8 * self._host_bytes() / bytes_each), self.cores // (threads or 1))
         workers = max(1, min(self.wanted_workers or possible, tasks))
@@ -128,8 +142,10 @@ class Hardware:
         devices = allocation.devices or [gpu.device for gpu in self.gpus] or ["cpu"]
         count = allocation.workers * allocation.ranks
         dealt = [devices[slot % len(devices)] for slot in range(count)]
-        kind = RankPool if allocation.ranks > 1 else ProcessPool
-        return kind(dealt, allocation.threads, arrays, self.deadline)
+        if allocation.ranks == 1:
+            return ProcessPool(dealt, allocation.threads, arrays, self.deadline, self._crew)
+        self._crew.end_idle()  # ranks are processes of their own, and need the GPUs
+        return RankPool(dealt, allocation.threads, arrays, self.deadline)
 
 
 def _other_accelerator(device: str) -> Gpu:
@@ -143,7 +159,22 @@ def _other_accelerator(device: str) -> Gpu:
     return Gpu(device, device, psutil.virtual_memory().available, total_memory(), exclusive=True)
 
 
-def open_hardware(settings: Shared) -> Hardware:
+def is_small_job(given: Mapping[str, Any]) -> bool:
+    """Whether a CPU ends it about as soon as a GPU has started and has tuned its kernels."""
+    named = given.get("arch") or given.get("baselines") or ()
+    has_large_network = any(map(has_one_size, [named] if isinstance(named, str) else named))
+    is_resized = any(given.get(name) for name in SIZE_SETTINGS)
+    return given.get("dataset") == "digits" and not has_large_network and not is_resized
+
+
+def open_hardware(settings: Shared, given: Mapping[str, Any]) -> Hardware:
+    """`given` has all settings that the user gave, which tell how large the job is."""
+    if not settings.ray and settings.device == "auto" and is_small_job(given):
+        if any(not gpu.problem for gpu in cuda_gpus()):
+            terminal.note(
+                "This job is too small to repay a GPU; --device cuda uses it all the same"
+            )
+        return Hardware(settings.model_copy(update={"device": "cpu"}))
     if not settings.ray:
         return Hardware(settings)
     try:

@@ -157,11 +157,15 @@ class Pool(ABC):
     def close(self) -> None:
         """Ends the workers and whatever they are running. A later task starts new ones."""
 
+    def release(self) -> None:
+        """The pool's work is over. Idle workers may live on, to serve the next pool."""
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_exception: object) -> None:
-        self.close()
+        self.release()
 
     @property
     def unfinished(self) -> int:

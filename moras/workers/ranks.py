@@ -29,9 +29,10 @@ class AsRank:
         loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
         if loopback:
             os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
-        backend = "nccl" if worker.device.startswith("cuda") else "gloo"
+        has_nccl = worker.device.startswith("cuda") and distributed.is_nccl_available()
+        store = distributed.FileStore(str(self.meeting_place), self.count)
         distributed.init_process_group(
-            backend, self.meeting_place.as_uri(), rank=self.rank, world_size=self.count
+            "nccl" if has_nccl else "gloo", store=store, rank=self.rank, world_size=self.count
         )
         result = self.task(replace(worker, distributed=True))
         while isinstance(result, Generator):

@@ -1,5 +1,6 @@
 import copy
 import sys
+from functools import partial
 
 import foolbox
 import pytest
@@ -21,6 +22,7 @@ from fpbetter.attacks import ATTACKS
 from fpbetter.autoattack import autoattack_version
 from fpbetter.margin import margin_attack
 from fpbetter.runtime import seeded
+from fpbetter.victim import Victim
 
 GRADIENT_ATTACKS = [*ATTACKS, "pgd-20"]
 
@@ -126,7 +128,8 @@ def test_epsilon_zero_gives_the_clean_accuracy(trained, digits):
 def test_images_stay_in_the_ball_and_in_range(name, epsilon, stop):
     model, images = linear_problem(3, count=6)
     x = torch.cat([images.pixels[:4], torch.zeros(1, 3, 4, 4), torch.ones(1, 3, 4, 4)])
-    moved = perturb(model, x, images.labels, named_attack(name), epsilon, stop_when_fooled=stop)
+    attack = Victim(model, 4).attacked if stop else partial(perturb, model)
+    moved = attack(x, images.labels, named_attack(name), Threat("linf", epsilon))
     assert (moved - x).abs().max() <= epsilon + 1e-7
     assert 0 <= moved.min() <= moved.max() <= 1
 
@@ -194,14 +197,14 @@ def test_the_margin_attack_finds_a_rival_that_is_not_among_the_likeliest():
         return torch.cat([torch.linspace(0, -0.8, 9).expand(len(x), 9), rising], 1)
 
     x, labels = torch.full((100, 1, 4, 4), 0.5), torch.zeros(100, dtype=torch.long)
-    attacked = margin_attack(model, x, labels, Threat("linf", 0.1), 64)
+    attacked = margin_attack(Victim(model, 64), x, labels, Threat("linf", 0.1))
     assert (model(attacked).argmax(1) == 9).all()
 
 
-def test_padded_batches_have_few_sizes_and_change_no_outcome(digits, monkeypatch):
+def test_padded_batches_have_two_sizes_and_change_no_outcome(digits, monkeypatch):
     model, images, attacks = (
         nn.Sequential(nn.Flatten(), nn.Linear(64, 10)),
-        digits[:100],
+        digits[:150],
         ["bim", "margin"],
     )
     means = torch.stack([digits.floats()[digits.labels == c].mean(0).flatten() for c in range(10)])
@@ -209,7 +212,60 @@ def test_padded_batches_have_few_sizes_and_change_no_outcome(digits, monkeypatch
     expected, sizes = outcomes(model, images, attacks, 0.1), set()
     assert 0 < expected["margin"].sum() < expected["clean"].sum()
     model[0].register_forward_hook(lambda _layer, _inputs, output: sizes.add(len(output)))
-    monkeypatch.setattr("fpbetter.batching.PADDED_ON", ("cpu",))
+    monkeypatch.setattr("fpbetter.batching.ANY_SHAPE_ON", ())
     padded = outcomes(model, images, attacks, 0.1)
     assert all(torch.equal(padded[name], expected[name]) for name in expected)
-    assert sizes - {len(images)} <= {2**power for power in range(8)}
+    assert sizes == {16, 128}
+
+
+class WrongInBf16(nn.Module):
+    """In fp32, the rival wins once the pixels have risen by `needed`. In bf16 it always does."""
+
+    def __init__(self, needed):
+        super().__init__()
+        self.needed = needed
+
+    def forward(self, x):
+        rival = x.flatten(1).mean(1) - 0.5 - self.needed + torch.is_autocast_enabled("cpu")
+        return torch.stack([torch.zeros_like(rival), rival], 1)
+
+
+@pytest.mark.parametrize("any_shape_on", [("cpu",), ()])
+@pytest.mark.parametrize(("needed", "is_robust"), [(0.09, False), (0.11, True)])
+def test_only_the_fp32_model_breaks_an_image(needed, is_robust, any_shape_on, monkeypatch):
+    monkeypatch.setattr("fpbetter.batching.ANY_SHAPE_ON", any_shape_on)
+    monkeypatch.setattr("fpbetter.scoring.attacks_in_bf16", lambda *_: True)
+    images = Images(torch.full((3, 1, 2, 2), 0.5), torch.zeros(3, dtype=torch.long))
+    results = outcomes(WrongInBf16(needed), images, ["bim", "pgd-20"], 0.1, precision="auto")
+    assert results["bim"].tolist() == results["pgd-20"].tolist() == [is_robust] * 3
+
+
+@pytest.mark.parametrize(
+    ("attack", "precision", "is_foreign", "of_gradients"),
+    [
+        ("pgd", "auto", False, [torch.bfloat16]),
+        ("margin", "auto", False, [torch.bfloat16, torch.float32]),
+        ("pgd", "fp32", False, [torch.float32]),
+        ("pgd", "auto", True, [torch.float32]),
+        ("unbounded", "auto", False, [torch.float32]),
+    ],
+)
+def test_which_passes_are_in_bf16(
+    attack, precision, is_foreign, of_gradients, trained, digits, monkeypatch
+):
+    monkeypatch.setattr("fpbetter.precision.trains_in_bf16", lambda _, r, __: r.precision == "auto")
+    model, seen = Affine(trained) if is_foreign else trained, {True: [], False: []}
+    with trained.register_forward_hook(lambda _, x, y: seen[x[0].requires_grad].append(y.dtype)):
+        outcomes(model, digits[:8], [attack], 0.02, precision=precision)
+    assert list(dict.fromkeys(seen[True])) == of_gradients
+    assert seen[True][-1] == of_gradients[-1]
+    assert set(seen[False]) == {torch.float32}
+
+
+def test_a_non_finite_gradient_is_a_failure():
+    def model(x):
+        return (x - x.detach()).sqrt().flatten(1)[:, :2] + torch.tensor([1.0, 0])
+
+    x, labels = torch.rand(2, 1, 2, 2), torch.zeros(2, dtype=torch.long)
+    with pytest.raises(NonFiniteError):
+        Victim(model, 2).attacked(x, labels, named_attack("fgsm"), Threat("linf", 0.1))

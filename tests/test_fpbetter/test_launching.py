@@ -1,12 +1,16 @@
 import copy
+import gc
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from benchmarks.agreement import CHECKS, TOLERANCES
 from fpbetter import Recipe, Trainer
+from fpbetter.graphs import MAX_GRAPHS, RECORDERS, CudaRecorder, Graphs
 from search_spaces import Blueprint, build, find_architecture
 
 RECIPE = Recipe(epsilon=0.1, epochs=1, batch_size=16, precision="fp32", learning_rate=0.01)
@@ -21,30 +25,6 @@ def trained(model, images, kernels):
     trainer.run_epoch()
     assert not any("forward" in vars(module) for module in trainer.model.modules())
     return trainer.model.state_dict()
-
-
-def test_capturing_leaves_no_trace_and_each_graph_gets_only_its_kind_of_pass(digits, monkeypatch):
-    """An imitation of capturing, with its warm-up and its fixed shapes. No graph is made."""
-    captured = []
-
-    def imitation(module, samples, **_options):
-        def kind(inputs):
-            return [(t.shape, t.requires_grad) for t in (*inputs, *module.parameters())]
-
-        def replay(*inputs):
-            assert kind(inputs) == at_capture
-            return module(*inputs)
-
-        for _ in range(3):
-            module(*samples)
-        captured.append(at_capture := kind(samples))
-        return replay
-
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", imitation)
-    monkeypatch.setattr("fpbetter.training.check_kernels", lambda *_: None)
-    model, images = network(), digits[:200]
-    torch.testing.assert_close(trained(model, images, "graphs"), trained(model, images, "eager"))
-    assert len(captured) == 2 * 2 * 2  # blocks, passes and batch sizes
 
 
 def test_compiled_blocks_train_like_eager_ones(digits, monkeypatch):
@@ -69,14 +49,39 @@ def test_kernels_that_cannot_work_are_refused(digits, changes, cause):
         Trainer(network(), digits, replace(RECIPE, **changes))
 
 
-@pytest.mark.parametrize("factor", [1, -1])
-def test_the_gpu_check_sees_a_wrong_gradient_in_the_attacks_pass(monkeypatch, factor):
-    def imitation(module, _samples, **_options):
-        if factor == 1 or next(module.parameters()).requires_grad:
-            return module
-        return lambda *inputs: 2 * (out := module(*inputs)).detach() - out
+@pytest.fixture
+def cpu_records(monkeypatch):
+    """A recorder whose replay is the work itself."""
+    recorder = SimpleNamespace(aside=nullcontext, capture=lambda work: work)
+    monkeypatch.setitem(RECORDERS, "cpu", lambda _device: recorder)
 
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", imitation)
-    assert (CHECKS["graphs against eager"]("cpu") < TOLERANCES["graphs against eager"]) == (
-        factor == 1
-    )
+
+def test_only_work_that_comes_back_gets_a_graph_up_to_a_limit(cpu_records):
+    graphs, count = Graphs(torch.device("cpu"), "Counting"), torch.zeros(1)
+    kinds = ["rare"] * 2 + list(range(MAX_GRAPHS + 5)) * 4
+    for kind in kinds:
+        graphs.run(kind, lambda: count.add_(1), lambda: [[count]])
+    assert list(graphs.replays) == list(range(MAX_GRAPHS))
+    assert count == len(kinds)
+
+
+def test_by_default_only_a_built_in_network_without_a_teacher_is_replayed(cpu_records, digits):
+    recipe = replace(RECIPE, steps=100)
+    assert Trainer(network(), digits, recipe).replayed
+    assert not Trainer(torch.nn.Sequential(network()), digits, recipe).replayed
+    assert not Trainer(network(), digits, recipe, teacher=network()).replayed
+    with pytest.raises(ValueError, match="teacher"):
+        Trainer(network(), digits, replace(recipe, kernels="graphs"), teacher=network())
+
+
+def test_a_spoilt_capture_leaves_torch_as_it_was(monkeypatch):
+    cuda = MagicMock(mem_get_info=lambda _: (1, 1), memory_reserved=lambda _: 0)
+    cuda.CUDAGraph().capture_end.side_effect = [RuntimeError("spoilt"), None]
+    monkeypatch.setattr("fpbetter.graphs.torch", MagicMock(cuda=cuda))
+    monkeypatch.setattr("fpbetter.graphs._side_stream", lambda _device: None)
+    with pytest.raises(RuntimeError, match="spoilt"):
+        CudaRecorder(torch.device("cuda")).capture(lambda: None)
+    assert cuda.CUDAGraph().capture_end.call_count == 2  # the second one frees the generator
+    cuda.set_sync_debug_mode.assert_called_with(cuda.get_sync_debug_mode())
+    cuda.stream().__exit__.assert_called_once()
+    assert gc.isenabled()

@@ -232,12 +232,12 @@ def test_the_average_forgets_the_first_weights_soon_and_then_slows_down():
     average = EMA(model, 0.9995)
     model.weight.data.fill_(5), model.running_mean.fill_(5)
     for done in range(1, 11):
-        average.update(done)
+        average.update(average.share(done))
     assert [average.model.weight.item(), average.model.running_mean.item()] == pytest.approx(
         [5, 5], abs=0.01
     )
     model.weight.data.fill_(1005)
-    average.update(100_000)
+    average.update(average.share(100_000))
     assert average.model.weight.item() == pytest.approx(5.5, abs=0.01)
 
 

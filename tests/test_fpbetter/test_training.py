@@ -197,6 +197,13 @@ def test_an_epoch_has_every_image_once_and_no_batch_of_one(count, size):
     assert min(map(len, labels)) > 1
 
 
+def test_batches_of_one_size_have_every_image_and_none_twice_in_a_batch():
+    images = Images(torch.zeros(103, 1, 2, 2, dtype=torch.uint8), torch.arange(103))
+    batches = epoch_batches(images, 4, one_size=True)
+    assert {len(rows.unique()) for rows in batches} == set(map(len, batches)) == {4}
+    assert torch.cat(batches).unique().tolist() == list(range(103))
+
+
 def test_augmentation_shifts_by_up_to_four_pixels_and_mirrors():
     x = torch.zeros(2000, 1, 32, 32)
     x[:, 0, 10, 6] = 1

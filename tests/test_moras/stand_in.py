@@ -1,22 +1,28 @@
 """A device that computes on the CPU, but is as strict as a GPU.
 
-It refuses mixed devices, counts waits for the host, and has a limit on a tensor's size.
+It refuses mixed devices, counts waits for the host, and has a limit on a tensor's size. Like a
+CUDA graph, its recorder replays the very operations, scalars and tensors that it has seen.
 """
 
+from contextlib import contextmanager, nullcontext
+
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from fpbetter.graphs import RECORDERS
 
 NAME, aten = "standin", torch.ops.aten
 WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.bincount, aten.masked_select}
-TAKE_HOST_TENSORS = {aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_}
+TAKE_HOST_TENSORS = {aten.copy_, aten._to_copy, aten.index}
+TAKE_HOST_TENSORS |= {aten.index_put, aten.index_put_, aten._index_put_impl_}
 
 
 class Backend:
     """What torch asks of a device's module, and what tests read and set."""
 
     waits, refusals, max_bytes = 0, 0, float("inf")
-    generator = torch.Generator()
+    generator, tape = torch.Generator(), None
 
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
@@ -48,12 +54,24 @@ class OnDevice(torch.Tensor):
     def __repr__(self):
         return f"OnDevice({self.held})"
 
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
+
     def tolist(self):
         return self.cpu().tolist()
 
     @classmethod
     def __torch_dispatch__(cls, operation, _types, arguments=(), options=None):
         return _run(operation, *arguments, **options or {})
+
+
+def mapped(function, value):
+    """Like torch's `tree_map`, which would take most of the stand-in's time."""
+    if isinstance(value, dict):
+        return {name: mapped(function, item) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(function, item) for item in value)
+    return function(value)
 
 
 def _run(operation, *arguments, **options):
@@ -76,15 +94,16 @@ def _run(operation, *arguments, **options):
     to_host |= kind is aten.copy_ and not isinstance(arguments[0], OnDevice)
     indices = arguments[1] if "index" in str(kind) and isinstance(arguments[1], list) else ()
     has_mask = any(isinstance(each, OnDevice) and each.dtype == torch.bool for each in indices)
-    Backend.waits += to_host or has_mask or kind in WAITING
-    plain, plain_options = tree_map(unwrapped, (arguments, options))
-    hosts = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in operation.tags else None
-    if hosts is not None:
-        torch.set_rng_state(Backend.get_rng_state())
-    result = operation(*plain, **plain_options)
-    if hosts is not None:
-        Backend.set_rng_state(torch.get_rng_state())
-        torch.set_rng_state(hosts)
+    # A GPU's copy from ordinary host memory waits too. So does an index that is on the host.
+    given = tree_leaves(arguments[kind is aten.copy_ :]) if kind in TAKE_HOST_TENSORS else ()
+    from_host = any(
+        type(each) is torch.Tensor and (each.ndim or "copy" in str(kind)) for each in given
+    )
+    Backend.waits += to_host or from_host or has_mask or kind in WAITING
+    plain, plain_options = mapped(unwrapped, (arguments, options))
+    result = _compute(operation, plain, plain_options)
+    if Backend.tape is not None:
+        Backend.tape.append((operation, plain, plain_options, result))
 
     def wrapped(value):
         if not torch.is_tensor(value) or to_host:
@@ -97,9 +116,58 @@ def _run(operation, *arguments, **options):
             wrappers[id(value)].data = OnDevice(value)
         return wrappers[id(value)] if is_in_place else OnDevice(value)
 
-    return tree_map(wrapped, result)
+    return mapped(wrapped, result)
 
 
+def _compute(operation, arguments, options):
+    """With the device's own random numbers."""
+    if torch.Tag.nondeterministic_seeded not in operation.tags:
+        return operation(*arguments, **options)
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(Backend.get_rng_state())
+        result = operation(*arguments, **options)
+        Backend.set_rng_state(torch.get_rng_state())
+    return result
+
+
+@contextmanager
+def recording():
+    """Gives a list that gets each operation, with its arguments, options and result."""
+    Backend.tape = []
+    try:
+        yield Backend.tape
+    finally:
+        Backend.tape = None
+
+
+class Recorder:
+    replays = 0
+
+    def __init__(self, _device):
+        self.aside = nullcontext
+
+    def capture(self, work):
+        waits = Backend.waits
+        with recording() as tape:
+            work()
+        if Backend.waits > waits:
+            raise RuntimeError("a capture cannot wait for the device")
+        return lambda: self.replay(tape)
+
+    @torch.no_grad()
+    def replay(self, tape):
+        Recorder.replays += 1
+        for operation, arguments, options, result in tape:
+            is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
+            if is_view or "empty" in operation.name():  # neither launches anything
+                continue
+            again = _compute(operation, arguments, options)
+            for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
+                if torch.is_tensor(old) and old is not new:
+                    old.copy_(new)
+
+
+RECORDERS[NAME] = Recorder
 _setup_privateuseone_for_python_backend(NAME, Backend)
 DEVICE = torch.device(NAME, 0)
 _library = torch.library.Library("aten", "IMPL")

@@ -1,8 +1,11 @@
 import json
 import subprocess
 import sys
+import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,13 +14,17 @@ from helpers import ROOT, TINY_RETRAIN, read
 from torch import nn
 
 from fpbetter import Recipe, SkippableBlock
+from fpbetter.batching import _affordable
 from fpbetter.runtime import seeded
 from fpbetter.state import unpack
 from moras import InputError
+from moras.evaluation.chunks import chunks_for, evaluation_workers
 from moras.settings.declarations import Shared
 from moras.training.driver import Assignment, drive
+from moras.training.planning import Context
 from moras.training.spec import TrainSpec
 from moras.training.task import Train
+from moras.workers.crowding import record_speeds
 from moras.workers.gpus import Gpu, unsupported
 from moras.workers.hardware import Hardware
 from search_spaces import Architecture, Blueprint
@@ -34,12 +41,58 @@ def machine(monkeypatch, *gpus, device="auto"):
 
 def test_a_busy_gpu_costs_the_others_no_worker_and_gets_no_retraining(monkeypatch):
     busy, free = Gpu("cuda:0", "A", 1 * GB, 80 * GB), Gpu("cuda:1", "A", 80 * GB, 80 * GB)
+    record_speeds("A", {1: 10, 4: 20})
     hardware = machine(monkeypatch, busy, free, Gpu("cuda:2", "B", 40 * GB, 40 * GB, True))
     devices = hardware.pool(hardware.allocate(100, 2 * GB), {}).devices
     assert devices == ["cuda:1", "cuda:2", "cuda:1", "cuda:1", "cuda:1"]
     assert hardware.pool(hardware.allocate(1, 2 * GB), {}).devices == ["cuda:1"]
     with pytest.raises(InputError, match="--ranks 4 needs a GPU for each"):
         hardware.allocate(1, GB, ranks=4)
+
+
+def test_workers_share_a_gpu_only_where_that_measured_faster_and_never_with_autoattack(monkeypatch):
+    hardware = machine(monkeypatch, Gpu("cuda:0", "A", 80 * GB, 80 * GB))
+    assert hardware.allocate(100, GB).workers == 1
+    assert record_speeds("A", {1: 10, 2: 15, 4: 16}) == hardware.allocate(100, GB).workers == 2
+    hardware.wanted_workers = 3
+    for attack, workers in (("margin", 3), ("autoattack", 1)):
+        chunks = chunks_for([attack], 10_000, "cuda")
+        assert evaluation_workers(hardware, chunks, GB).workers == workers
+
+
+@pytest.mark.parametrize(
+    ("given", "device"),
+    [
+        ({"dataset": "digits"}, "cpu"),
+        ({"dataset": "digits", "arch": "MORNet-digits-1"}, "cpu"),
+        ({"dataset": "digits", "device": "cuda"}, "cuda"),
+        ({"dataset": "digits", "arch": "ResNet-18"}, "cuda"),
+        ({"dataset": "digits", "channels": 128}, "cuda"),
+        ({"dataset": "cifar10"}, "cuda"),
+    ],
+)
+def test_a_small_job_stays_on_the_cpu(given, device, monkeypatch, capsys):
+    machine(monkeypatch, Gpu("cuda:0", "A", 80 * GB, 80 * GB))
+    assert Context.open(given).hardware.device == device
+    assert ("--device cuda" in capsys.readouterr().err) == (device == "cpu")
+
+
+def test_a_workspace_is_not_taken_for_the_images_memory(monkeypatch):
+    alive = weakref.WeakSet()
+
+    def model(x):
+        alive.add(logits := x.flatten(1))
+        return logits
+
+    def allocated(_device):
+        return 32e6 * network.called + 1e6 * sum(map(len, alive))
+
+    network = Mock(side_effect=model)
+    monkeypatch.setattr("torch.cuda.memory_allocated", allocated)
+    monkeypatch.setattr("torch.cuda.memory_reserved", allocated)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda _device: (10 * GB, 10 * GB))
+    monkeypatch.setattr("torch.random.fork_rng", lambda **_: nullcontext())
+    assert _affordable(network, torch.zeros(1, 3, 32, 32)) == 3000
 
 
 def test_a_gpu_that_this_torch_cannot_use_is_named(monkeypatch, capsys):
@@ -201,6 +254,45 @@ def test_on_a_device_no_training_step_waits_for_the_host(on_the_stand_in):
     assert on_the_stand_in["refuses mixed devices"]
     assert on_the_stand_in["waits"] == dict.fromkeys(on_the_stand_in["waits"], 0)
     assert len(on_the_stand_in["waits"]) >= 5
+
+
+def test_the_stand_in_counts_a_copy_to_the_device_as_a_wait(on_the_stand_in):
+    assert on_the_stand_in["waits for a copy"] == 1
+
+
+def test_the_steps_of_a_phase_and_a_pattern_are_identical(on_the_stand_in):
+    plus, pgd = on_the_stand_in["kinds of steps"]
+    assert len(plus) >= 3
+    assert sum(steps for steps, _ in plus) >= 6
+    assert {kinds for _, kinds in plus} == {1}
+    assert pgd == [[11, 1]]
+
+
+def test_replayed_steps_give_the_eager_weights(on_the_stand_in):
+    assert on_the_stand_in["graphs by default"] == [True, False, False, False]
+    for found in on_the_stand_in["replayed"]:
+        assert found["replays"] >= 10
+        assert found["gap"] < 0.01  # rounding can flip the sign of a few gradients
+
+
+def test_a_capture_that_fails_gives_the_eager_weights_and_one_line(on_the_stand_in):
+    reasons = ("not permitted", "a replay differed from the eager result")
+    said = [f"Training goes on without CUDA graphs: {reason}" for reason in reasons]
+    assert on_the_stand_in["failed captures"] == {"gaps": [0, 0], "said": said}
+
+
+def test_an_attack_is_replayed_and_waits_once_in_ten_steps(on_the_stand_in):
+    found = on_the_stand_in["attacks"]
+    assert found["waits in 30 steps"] == [3, 3]
+    assert found["differing"] == 0
+    assert 20 < found["standing"] < 300
+    assert found["replays"] >= 5
+
+
+def test_the_main_job_ends_with_autoattack_and_meets_two_batch_sizes(on_the_stand_in):
+    found = on_the_stand_in["main job"]
+    assert found["accuracy"]["autoattack"] > 0  # so each of its four attacks had images
+    assert found["batch sizes"] == [128, 1024]
 
 
 def test_with_little_memory_commands_give_the_same_figures(on_the_stand_in):

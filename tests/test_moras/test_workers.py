@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import torch
+from helpers import TINY
 
 from moras.errors import RunError
 from moras.settings.declarations import Shared
+from moras.workers.crew import WorkerProcess
 from moras.workers.gpus import Gpu
 from moras.workers.hardware import Allocation, Hardware
 from moras.workers.pool import Failure
@@ -94,7 +98,8 @@ def test_workers_share_one_copy_of_the_arrays(tmp_path):
         (2, None, 0, 99, 1, Allocation(2, 8)),
         (2, "1", 0, 99, 1, Allocation(2, 1)),
         (None, None, 0, 99, 20, Allocation(4, 4)),
-        (None, None, 2, 99, 1, Allocation(8, 2)),
+        (None, None, 2, 99, 1, Allocation(2, 8)),
+        (8, None, 2, 99, 1, Allocation(8, 2)),
         (None, None, 2, 99, 500, Allocation(1, 16)),
     ],
 )
@@ -127,6 +132,45 @@ def test_a_third_try_has_the_memory_to_itself(tmp_path):
         results = dict(pool.next_result() for _ in range(2))
         assert results["hungry"] == "done"
         assert not psutil.pid_exists(results["neighbour"][0])
+
+
+def pid_threads_and_arrays(worker):
+    arrays = {name: array.tolist() for name, array in worker.arrays.items()}
+    return os.getpid(), torch.get_num_threads(), arrays
+
+
+def answer_of(hardware, threads=1, **arrays):
+    with hardware.pool(Allocation(1, threads), arrays) as pool:
+        pool.submit("task", pid_threads_and_arrays)
+        return pool.next_result()[1]
+
+
+def test_a_worker_serves_one_pool_after_another_until_the_command_ends():
+    hardware = Hardware(Shared(device="cpu"))
+    pid, *first = answer_of(hardware, 1, a=np.arange(3, dtype=np.uint8), b=np.ones((1, 1)))
+    assert first == [1, {"a": [0, 1, 2], "b": [[1.0]]}]
+    assert answer_of(hardware, 2, c=np.zeros(0)) == (pid, 2, {"c": []})
+    hardware.close()
+    assert not psutil.pid_exists(pid)
+
+
+def test_a_worker_that_is_busy_or_dead_serves_no_further_pool():
+    hardware = Hardware(Shared(device="cpu"))
+    busy = answer_of(hardware)[0]
+    with hardware.pool(Allocation(1, 1), {}) as pool:
+        pool.submit("abandoned", lambda _worker: time.sleep(60))
+    assert not psutil.pid_exists(busy)
+    os.kill(killed := answer_of(hardware)[0], signal.SIGKILL)
+    assert answer_of(hardware)[0] != killed
+
+
+def test_a_run_starts_each_worker_once_and_leaves_none(moras, monkeypatch):
+    started, start = [], WorkerProcess.start
+    monkeypatch.setattr(WorkerProcess, "start", lambda d: started.append(start(d)) or started[-1])
+    sizes = ["--budget", 2, "--epochs", 2, "--retrain.epochs", 2, "--test-images", 8]
+    sizes += ["--retrain.channels", 4, "--retrain.cells", 2, "--retrain.attacks", "fgsm"]
+    moras("run", *TINY, *sizes, "--no-checks", "--workers", 2)
+    assert [worker.process.is_alive() for worker in started] == [False, False]
 
 
 def test_a_broken_machine_is_not_blamed_on_the_task():
