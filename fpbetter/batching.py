@@ -18,6 +18,7 @@ NO_MEMORY = "out of memory|allocate memory|ALLOC(ATION)?_FAILED|unable to find a
 FREE_SHARE = 0.3  # a backward pass needs room too, and so may other workers
 ANY_SHAPE_ON = ("cpu",)  # elsewhere, cuDNN would plan every layer anew for each batch size
 SMALL_BATCHES_IN_A_FULL_ONE = 8
+CPU_SIZES = 16  # oneDNN compiles every layer anew for each batch size too, though it is quicker
 
 _limits: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
@@ -89,26 +90,31 @@ def _small_size(x: Tensor) -> int:
     return max(1, scoring_batch_size(x.device.type, x.shape) // SMALL_BATCHES_IN_A_FULL_ONE)
 
 
+def _padded(batch: Tensor, size: int) -> Tensor:
+    padding = batch[:1].detach().expand(size - len(batch), *batch.shape[1:])
+    return torch.cat([batch, padding]) if len(padding) else batch
+
+
 def batches_of(items: Tensor, size: int, x: Tensor) -> Iterator[tuple[Tensor, int]]:
     """Each batch of `items`, and how many of its rows are not padding. `x` has their images.
 
     On a GPU, a batch is either full or small. What fills at most half a batch goes in small ones.
     """
-    if not has_fixed_shapes(x):
-        yield from ((batch, len(batch)) for batch in items.split(size))
-        return
     size = min(size, scoring_batch_size(x.device.type, x.shape))
     for batch in items.split(size):
-        rows = size if 2 * len(batch) > size else min(size, _small_size(x))
-        for part in batch.split(rows):
-            padding = part[:1].detach().expand(rows - len(part), *part.shape[1:])
-            yield torch.cat([part, padding]) if len(padding) else part, len(part)
+        if has_fixed_shapes(x):
+            rows = size if 2 * len(batch) > size else min(size, _small_size(x))
+        else:
+            rows = min(size, len(batch) + -len(batch) % max(1, size // CPU_SIZES))
+        yield from ((_padded(part, rows), len(part)) for part in batch.split(rows))
 
 
 def in_batches(model: Callable[[Tensor], Tensor], size: int, x: Tensor) -> Tensor:
     """The model's answers, from batches of at most that size."""
     if not len(x):
         return model(x)
+    if not has_fixed_shapes(x):
+        return torch.cat([model(batch) for batch in x.split(size)])
     return torch.cat([model(batch)[:count] for batch, count in batches_of(x, size, x)])
 
 

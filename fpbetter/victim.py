@@ -20,8 +20,9 @@ from fpbetter.batching import batches_of, has_fixed_shapes, in_batches
 from fpbetter.graphs import RECORDERS, Graphs
 from fpbetter.threat import TINY, Threat
 
-# The images that still stand are packed anew after so many steps. That waits for a GPU.
-GPU_STEPS_A_PACKING, CPU_STEPS_A_PACKING = 10, 1
+# The images that still stand are packed anew after so many steps. That waits for a GPU, and after
+# steps in bf16 it needs a pass in fp32.
+STEPS_ON_A_GPU, STEPS_IN_BF16 = 10, 3
 
 
 class Slots(NamedTuple):
@@ -83,20 +84,20 @@ class Victim:
         goals = labels[:, None] if targets is None else torch.stack([labels, targets], 1)
         adversarial = starting_point(x, attack, threat)
         rows, checksum = torch.arange(len(x), device=x.device), x.new_zeros(())
-        interval = GPU_STEPS_A_PACKING if has_fixed_shapes(x) else CPU_STEPS_A_PACKING
+        interval = STEPS_ON_A_GPU if has_fixed_shapes(x) else STEPS_IN_BF16 if bf16 else 1
         for first in range(0, attack.steps, interval):
-            steps, fallen = range(first, min(first + interval, attack.steps)), []
+            steps, parts = range(first, min(first + interval, attack.steps)), []
             for padded, count in batches_of(rows, self.batch_size, x):
-                slots = self._filled(x[padded], goals[padded], adversarial[padded])
+                slots = self._filled(*(t.index_select(0, padded) for t in (x, goals, adversarial)))
                 for step in steps:
                     slots.size.fill_(attack.size_at(step))
                     self._run(slots, attack.loss, threat, bf16)
-                has_fallen = self._fooled_in_fp32(slots) if bf16 else slots.lead >= 0
-                kept = torch.where(has_fallen[:, None, None, None], slots.worst, slots.point)
-                adversarial[padded[:count]] = kept[:count]
-                fallen.append(has_fallen[:count])
+                parts.append([t[:count].clone() for t in (slots.point, slots.worst, slots.lead)])
                 checksum += slots.checksum
-            if not len(rows := _standing(rows, torch.cat(fallen), checksum)):
+            point, worst, lead = map(torch.cat, zip(*parts, strict=True))
+            fallen = self._fooled_in_fp32(worst, lead, labels[rows]) if bf16 else lead >= 0
+            adversarial[rows] = torch.where(fallen[:, None, None, None], worst, point)
+            if not len(rows := _standing(rows, fallen, checksum)):
                 break
         return adversarial
 
@@ -121,14 +122,13 @@ class Victim:
         else:
             work()
 
-    def _fooled_in_fp32(self, slots: Slots) -> Tensor:
+    def _fooled_in_fp32(self, worst: Tensor, lead: Tensor, labels: Tensor) -> Tensor:
         """An image that only the bf16 model gets wrong is attacked further."""
-        labels = slots.goals[:, 0]
-        if has_fixed_shapes(slots.x):  # picking out the suspects would wait for the GPU
-            return self.model(slots.worst).argmax(1) != labels
-        fooled = slots.lead >= 0
+        if has_fixed_shapes(worst):  # picking out the suspects would wait for the GPU
+            return self.logits(worst).argmax(1) != labels
+        fooled = lead >= 0
         if len(suspects := fooled.nonzero()[:, 0]):
-            fooled[suspects] = self.model(slots.worst[suspects]).argmax(1) != labels[suspects]
+            fooled[suspects] = self.logits(worst[suspects]).argmax(1) != labels[suspects]
         return fooled
 
 

@@ -179,11 +179,13 @@ class _InputGradientByShuffle(torch.autograd.Function):
         kernels = weight.reshape(width, channels, 2, 2, 2, 2).flip(2, 4).permute(3, 5, 1, 0, 2, 4)
         patches = F.conv2d(gradient, kernels.reshape(-1, width, 2, 2), None, 1, 1)
         count, _, rows, columns = patches.shape
-        pixels = patches.permute(0, 2, 3, 1).reshape(count, rows, columns, 2, -1).transpose(2, 3)
-        of_x = pixels.reshape(count, 2 * rows, 2 * columns, channels)[:, 1:-1, 1:-1]
+        # Channels first, like the images: with three channels last, every later operation is slow.
+        pixels = patches.new_empty(count, channels, 2 * rows, 2 * columns)
+        for place, part in enumerate(patches.split(channels, 1)):
+            pixels[:, :, place // 2 :: 2, place % 2 :: 2] = part
         of_weight = None if x is None else conv2d_weight(x, weight.shape, gradient, 2, 1)
         of_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
-        return of_x.permute(0, 3, 1, 2), of_weight, of_bias
+        return pixels[:, :, 1:-1, 1:-1], of_weight, of_bias
 
 
 class HalvingConv(nn.Conv2d):

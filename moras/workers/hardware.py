@@ -170,10 +170,6 @@ def is_small_job(given: Mapping[str, Any]) -> bool:
 def open_hardware(settings: Shared, given: Mapping[str, Any]) -> Hardware:
     """`given` has all settings that the user gave, which tell how large the job is."""
     if not settings.ray and settings.device == "auto" and is_small_job(given):
-        if any(not gpu.problem for gpu in cuda_gpus()):
-            terminal.note(
-                "This job is too small to repay a GPU; --device cuda uses it all the same"
-            )
         return Hardware(settings.model_copy(update={"device": "cpu"}))
     if not settings.ray:
         return Hardware(settings)

@@ -170,6 +170,8 @@ class Recorder:
 RECORDERS[NAME] = Recorder
 _setup_privateuseone_for_python_backend(NAME, Backend)
 DEVICE = torch.device(NAME, 0)
+_autocast = torch.library.Library("_", "IMPL")  # which changes no precision here
+_autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 _library = torch.library.Library("aten", "IMPL")
 for _name in ("empty.memory_format", "empty_strided", "arange.start_step", "randperm"):
     _packet, _, _overload = _name.partition(".")

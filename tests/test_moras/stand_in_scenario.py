@@ -2,6 +2,9 @@
 
 import json
 import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from unittest.mock import patch
@@ -16,8 +19,9 @@ from torch import nn
 import moras
 import moras.data
 import moras.evaluation.stage
-from fpbetter import Images, Recipe, Threat, Trainer, named_attack, outcomes
+from fpbetter import Attack, Images, Recipe, Threat, Trainer, margin, named_attack, outcomes
 from fpbetter.graphs import Graphs
+from fpbetter.landscape import loss_landscape
 from fpbetter.runtime import evaluating
 from fpbetter.victim import Victim
 from moras.workers.hardware import Hardware
@@ -155,10 +159,22 @@ def short_autoattack(*arguments, **options):
     return attack
 
 
-@patch("fpbetter.autoattack.AutoAttack", short_autoattack)
-@patch("fpbetter.autoattack.SQUARE_QUERIES", 3)
-@patch("fpbetter.substitute.STEPS", 2)
-@patch("moras.evaluation.checks.SCALES", (1,))
+# Every attack and check runs, but with few steps, since each operation here is a call to Python.
+SHORTENED = {
+    "fpbetter.autoattack.AutoAttack": short_autoattack,
+    "fpbetter.autoattack.SQUARE_QUERIES": 3,
+    "fpbetter.batching.GPU_BATCH": 64,
+    "fpbetter.landscape.named_attack": lambda _name: named_attack("pgd-2"),
+    "fpbetter.margin.RETRY": replace(margin.RETRY, steps=4),
+    "fpbetter.margin.TARGETS": 1,
+    "fpbetter.scoring.UNBOUNDED_WALK": Attack(4, 0.25, random_start=False),
+    "fpbetter.substitute.STEPS": 2,
+    "moras.evaluation.checks.RIVALS": dict.fromkeys(["fgsm", "square-3", "substitute"], "a sign"),
+    "moras.evaluation.checks.SCALES": (1,),
+    "moras.evaluation.tasks.loss_landscape": partial(loss_landscape, points=3),
+}
+
+
 def main_job(data_dir):
     """Both commands with the preset gpu, and the batch sizes that the evaluation's model meets."""
     shared = {"data_dir": data_dir, "config": "gpu", "device": NAME, "epsilon": 1e-3}
@@ -176,7 +192,7 @@ def main_job(data_dir):
             evaluate(*arguments, **options)
 
     with patch.object(moras.evaluation.stage.Group, "do", watched):
-        effort = {"attacks": "pgd-10,margin,autoattack", "test_images": 600, "audit_images": 40}
+        effort = {"attacks": "pgd-10,margin,autoattack", "test_images": 100, "audit_images": 16}
         model = moras.retrain(
             "MORNet-V1-1", "cifar10", search="search", out="m", **shared, **effort
         )
@@ -186,7 +202,7 @@ def main_job(data_dir):
 def made_up_cifar():
     """Each class is a bright row."""
     rng = np.random.default_rng(0)
-    for split, count in (("train", 200), ("test", 600)):
+    for split, count in (("train", 200), ("test", 100)):
         for number in range(count):
             pixels = rng.integers(100, size=(8, 8, 3), dtype=np.uint8)
             pixels[number % 10 % 8, :, number % 10 // 8] = 255
@@ -249,7 +265,10 @@ if __name__ == "__main__":
         bool(new_trainer(**{"epochs": 9} | recipe).replayed)
         for recipe in ({}, {"epochs": 1}, {"method": "free"}, {"kernels": "eager"})
     ]
-    found["main job"] = main_job(made_up_cifar())
+    with ExitStack() as patches:
+        for name, value in SHORTENED.items():
+            patches.enter_context(patch(name, value))
+        found["main job"] = main_job(made_up_cifar())
     found["roomy"] = figures("roomy", float("inf"))
     found["attacks"] = attacks_on(moras.load("roomy"))
     found["with a constant"] = moras.evaluate(

@@ -71,10 +71,9 @@ def test_workers_share_a_gpu_only_where_that_measured_faster_and_never_with_auto
         ({"dataset": "cifar10"}, "cuda"),
     ],
 )
-def test_a_small_job_stays_on_the_cpu(given, device, monkeypatch, capsys):
+def test_a_small_job_stays_on_the_cpu(given, device, monkeypatch):
     machine(monkeypatch, Gpu("cuda:0", "A", 80 * GB, 80 * GB))
     assert Context.open(given).hardware.device == device
-    assert ("--device cuda" in capsys.readouterr().err) == (device == "cpu")
 
 
 def test_a_workspace_is_not_taken_for_the_images_memory(monkeypatch):
@@ -292,7 +291,7 @@ def test_an_attack_is_replayed_and_waits_once_in_ten_steps(on_the_stand_in):
 def test_the_main_job_ends_with_autoattack_and_meets_two_batch_sizes(on_the_stand_in):
     found = on_the_stand_in["main job"]
     assert found["accuracy"]["autoattack"] > 0  # so each of its four attacks had images
-    assert found["batch sizes"] == [128, 1024]
+    assert found["batch sizes"] == [8, 64]  # an eighth of a full batch, and a full one
 
 
 def test_with_little_memory_commands_give_the_same_figures(on_the_stand_in):
