@@ -282,11 +282,20 @@ class Trainer:
         with torch.no_grad():
             taught = self.teacher(x).float().softmax(1) if self.teacher else None
         parts = (self.model, recipe, self.sampler, self.optimizer, self.memory, self.held_out)
-        own_rows = None if rows is None else ranks.part(rows).to(self.device)
-        origin = (own_rows, len(self.images), len(self.history), ranks)
-        when = (self.steps_done, self._progress)
         step = Step(
-            *parts, x, labels, *when, self.bf16, taught, *origin, varying.threat, varying.kept
+            *parts,
+            x,
+            labels,
+            self.steps_done,
+            self._progress,
+            self.bf16,
+            taught,
+            rows=None if rows is None else ranks.part(rows).to(self.device),
+            images=len(self.images),
+            epoch=len(self.history),
+            ranks=ranks,
+            given_threat=varying.threat,
+            kept=varying.kept,
         )
         logits = method.train(step).detach()
         if self.ema:

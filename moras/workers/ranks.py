@@ -30,7 +30,7 @@ class AsRank:
         if loopback:
             os.environ |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
         has_nccl = worker.device.startswith("cuda") and distributed.is_nccl_available()
-        store = distributed.FileStore(str(self.meeting_place), self.count)
+        store = distributed.FileStore(str(self.meeting_place), self.count)  # type: ignore[attr-defined]
         distributed.init_process_group(
             "nccl" if has_nccl else "gloo", store=store, rank=self.rank, world_size=self.count
         )
