@@ -113,11 +113,13 @@ def outcomes(
     transferred: Tensor | None = None,
     restarts: int = 1,
     precision: Precision = "fp32",
+    clean: Tensor | None = None,
 ) -> dict[str, Tensor]:
     """For `clean` and each attack, whether each image is right, clean and at every iterate.
 
     The attack `transfer` scores `transferred`, which `transfer_images` makes. With the
     `precision` auto, gradients may be in bf16, but images are still judged in fp32.
+    `clean` has the clean outcomes, if an earlier call has given them.
     """
     attacks = [attacks] if isinstance(attacks, str) else attacks
     check_attacks(name for name in attacks if name != UNBOUNDED)
@@ -125,7 +127,9 @@ def outcomes(
     images.check_range()
     if "transfer" in attacks and transferred is None:
         raise ValueError("the attack 'transfer' needs the images that transfer_images makes")
-    results = {"clean": predictions(model, images) == images.labels.cpu()}
+    results = {
+        "clean": predictions(model, images) == images.labels.cpu() if clean is None else clean
+    }
     bf16 = attacks_in_bf16(model, precision, _image_shape(images))
     for name in (name for name in attacks if name not in results):
         right = results[name] = results["clean"].clone()

@@ -78,6 +78,7 @@ class AttackChunk:
     chunk: Chunk
     transfer: str  # the name of the shared array with this model's transferred images
     batch_size: int | None = None
+    reuses_memory = True
 
     def __call__(self, worker: Worker) -> tuple[list[bool], bool]:
         """Also says whether a user's attack had to be clipped to the ball."""
@@ -101,10 +102,11 @@ class AttackChunk:
 
         model.register_forward_pre_hook(report_pass)
         with warnings.catch_warnings(record=True, action="always", category=LeftTheBall) as caught:
-            right = self._outcomes(model, images, worker.arrays.get(self.transfer))
+            right = self._outcomes(model, images, worker)
         return right.tolist(), any(each.category is LeftTheBall for each in caught or ())
 
-    def _outcomes(self, model: nn.Module, images: AnyImages, transferred: Any) -> torch.Tensor:
+    def _outcomes(self, model: nn.Module, images: AnyImages, worker: Worker) -> torch.Tensor:
+        transferred = worker.arrays.get(self.transfer)
         attack, start, stop, restarts, scale, precision = self.chunk
         threat = self.threat.scaled(scale)
         moved = None if transferred is None else torch.from_numpy(transferred[start:stop])
@@ -112,6 +114,8 @@ class AttackChunk:
             seeds = [derive_seed(self.seed, row) for row in range(start, stop)]
             return randomized_outcomes(model, images, attack, threat, seeds, restarts, moved)
         attacks, seed = [] if attack == "clean" else [attack], derive_seed(self.seed, start)
+        # Every attack starts from the clean outcomes, and a model's weights decide those.
+        key = isinstance(self.network, StoredNetwork) and (self.network.fingerprint(), start, stop)
         results = outcomes(
             model,
             images,
@@ -121,5 +125,8 @@ class AttackChunk:
             transferred=moved,
             restarts=restarts,
             precision=precision,
+            clean=worker.known.get(key),
         )
+        if key:
+            worker.known[key] = results["clean"]
         return results[attack]

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
+from fpbetter.runtime import release_memory
 from moras.workers.pool import POLL_SECONDS, Worker, perform
 from moras.workers.server import CONTEXT, starting
 from moras.workers.sharing import SharedArrays, received_arrays
@@ -49,6 +50,7 @@ def _serve(pipe: Connection, device: str) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             _serve_pool(pipe, device)
+            release_memory()
 
 
 class WorkerProcess(NamedTuple):

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -39,6 +39,7 @@ class Worker:
     device: str
     report: Callable[[float], None] = lambda _share: None
     distributed: bool = False  # it is a rank of torch's process group
+    known: dict[Any, Any] = field(default_factory=dict)  # what the pool's tasks need not redo
 
     def images(self, name: str) -> AnyImages:
         labels = torch.from_numpy(self.arrays[f"{name}/labels"])
@@ -53,7 +54,8 @@ class Worker:
 
 
 # A task is a picklable, pure function of its fields and the shared arrays. One that is a generator
-# yields partial results on its way.
+# yields partial results on its way. One with `reuses_memory` is followed by others that need the
+# same memory, so the allocators keep it until the pool ends.
 Task = Callable[[Worker], Any]
 
 
@@ -102,7 +104,7 @@ def perform(task: Task, worker: Worker, threads: int) -> Iterator[Any]:
         else:
             result = Failure(one_line(error), "crash" if re.search(GPU_FAULT, text) else "error")
     # After a CUDA error, this would raise too and hide the cause. That worker is ended anyway.
-    if not isinstance(result, Failure):
+    if not isinstance(result, Failure) and not getattr(task, "reuses_memory", False):
         release_memory()
     yield result
 

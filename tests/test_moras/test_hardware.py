@@ -19,6 +19,7 @@ from fpbetter.runtime import seeded
 from fpbetter.state import unpack
 from moras import InputError
 from moras.evaluation.chunks import chunks_for, evaluation_workers
+from moras.evaluation.store import Evaluations
 from moras.settings.declarations import Shared
 from moras.training.driver import Assignment, drive
 from moras.training.planning import Context
@@ -236,6 +237,18 @@ def test_the_batch_size_changes_no_figure(finished_model, moras):
     moras(*words, "--out", "a")
     moras(*words, "--out", "b", "--batch-size", 7)
     assert read("a/evaluation.json") == read("b/evaluation.json")
+
+
+def test_fp32_outcomes_serve_for_bf16_but_not_the_reverse(tmp_path):
+    store = Evaluations(tmp_path, [], {})
+    margin, pgd, autoattack = chunks_for(
+        ["margin", "pgd", "autoattack"], 1, "cpu", precision="auto"
+    )
+    store.add(margin, [True], False)
+    store.add(pgd.in_fp32, [False], False)
+    assert (store.has(margin), store.has(margin.in_fp32)) == (True, False)
+    assert store.outcomes([pgd]) == {"pgd": [False]}
+    assert autoattack.precision == "fp32"
 
 
 @pytest.fixture(scope="module")
