@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from moras.evaluation.chunks import ILLUSTRATION, Chunk
+from moras.evaluation.chunks import ILLUSTRATION, Chunk, evaluation_workers
 from moras.evaluation.plan import Evaluation, ModelSettings, planned_chunks
 from moras.settings.decision import Decision
 from moras.training.costs import Estimate, Estimator, side_by_side
@@ -19,19 +19,20 @@ def planned_seconds(
     planned: Sequence[tuple[ModelSettings, int, Timing]], estimator: Estimator, bytes_each: float
 ) -> tuple[float, Allocation]:
     """For models that are not trained yet. Each comes with the number of its test images."""
-    hardware, durations = estimator.context.hardware, []
+    hardware, durations, every = estimator.context.hardware, [], []
     for settings, images, timing in planned:
         asked, checks = planned_chunks(settings, images, hardware.device)
         chunks = [*asked, *checks, *[ILLUSTRATION] * bool(checks)]
         durations += [chunk_seconds(timing, chunk, estimator.robust_share) for chunk in chunks]
-    allocation = hardware.allocate(len(durations), bytes_each)
+        every += chunks
+    allocation = evaluation_workers(hardware, every, bytes_each)
     return side_by_side(sorted(durations, reverse=True), allocation.workers), allocation
 
 
 def evaluation_cost(evaluation: Evaluation, shown: Decision) -> Estimate:
     target, context, store = evaluation.target, evaluation.context, evaluation.store()
     missing = [chunk for chunk in evaluation.chunks if not store.has(chunk)]
-    allocation = context.hardware.allocate(len(evaluation.chunks), target.bytes_needed)
+    allocation = evaluation_workers(context.hardware, evaluation.chunks, target.bytes_needed)
     missing += [ILLUSTRATION] if evaluation.checks and not evaluation.is_illustrated else []
     if not missing:
         return Estimate("evaluate", shown, 0, allocation, 0.0, [])

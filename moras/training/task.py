@@ -118,4 +118,5 @@ class Train:
             transferred=None if transferred is None else torch.from_numpy(transferred[:images]),
             check_collapse=recipe.claims_robustness,
             worst=self.worst,
+            precision=recipe.precision,
         )
