@@ -40,12 +40,20 @@ MAX_LOSS = 3
 VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
 
 
+# Raise an attack's number when a change alters its outcomes, so that stored ones are not reused.
+VERSIONS = dict.fromkeys((*ATTACK_NAMES, UNBOUNDED), 1)
+
+
 class LeftTheBall(UserWarning):
     """A user's attack moved an image further than epsilon, so its images were clipped."""
 
 
 def square_queries(name: str) -> int | None:
     return SQUARE_QUERIES if name == "square" else count_in(name, "square")
+
+
+def attack_version(name: str) -> int:
+    return VERSIONS.get(name.partition("-")[0], 1)
 
 
 def is_signed(name: str) -> bool:

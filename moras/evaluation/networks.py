@@ -17,7 +17,7 @@ from fpbetter.plugins import find_plugin, is_plugin
 from fpbetter.runtime import device_of, evaluating, seeded
 from moras.evaluation.adapter import Adapter, Quirks
 from moras.storage.files import short_hash
-from moras.storage.fingerprints import fingerprint, plugin_fingerprint
+from moras.storage.fingerprints import CONTENT, fingerprint, plugin_fingerprint
 from search_spaces import Blueprint, build
 from search_spaces.catalog import Normalize
 from search_spaces.converting import quietly
@@ -38,7 +38,7 @@ class StoredNetwork:
 
     def fingerprint(self) -> str:
         code = plugin_fingerprint(self.blueprint.architecture.plugin)
-        return short_hash([code, short_hash(self.weights)] if code else self.weights)
+        return short_hash([code[:CONTENT], short_hash(self.weights)] if code else self.weights)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class ForeignNetwork:
             content = fingerprint([module, module.state_dict()])  # in eval mode, whatever it was in
         is_code = isinstance(self.source, str) and not is_timm(self.source)
         code = plugin_fingerprint(str(self.source)) if is_code else None
-        return short_hash([code, content, answers])
+        return short_hash([code and code[:CONTENT], content[:CONTENT], answers])
 
 
 def normalised_timm(name: str, classes: int | None = None) -> nn.Module:

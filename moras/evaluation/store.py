@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fpbetter import Threat
+from fpbetter.scoring import attack_version
 from moras.data import Labelled
 from moras.data.cache import cache_home
 from moras.errors import InputError, RunError
@@ -64,7 +65,8 @@ class Evaluations:
     def _key(self, chunk: Chunk) -> str:
         """Outcomes from fp32 gradients serve for either precision."""
         spelled = chunk[:3] if chunk.in_fp32 == Chunk(*chunk[:3]) else chunk[:5]
-        key = short_hash([self._target, spelled, self._sources.get(chunk.attack)])
+        changed = [version] if (version := attack_version(chunk.attack)) > 1 else []
+        key = short_hash([self._target, spelled, self._sources.get(chunk.attack), *changed])
         return (
             key if chunk.precision == "fp32" or key in self._right else f"{key}-{chunk.precision}"
         )

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ from helpers import (
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fpbetter import Recipe
+from fpbetter import Recipe, margin, scoring
 from moras.choosing.facts import Facts
 from moras.choosing.setup import locate, set_up
 from moras.data import decoding
@@ -230,3 +231,26 @@ def test_common_mistakes_are_reported_without_torch():
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_only_an_attack_that_has_changed_is_run_again(moras, finished_model, monkeypatch):
+    log = Path(shutil.copytree(finished_model, "m"), "evaluations/chunks.jsonl")
+    before = log.read_text()
+    monkeypatch.setitem(scoring.VERSIONS, "cw", 2)
+    moras("evaluate", "m", "--attacks", "fgsm,pgd-10,cw")
+    assert re.findall(r'"attack": "(\S+)"', log.read_text().removeprefix(before)) == ["cw"]
+
+
+def test_the_attacks_are_those_that_their_versions_stand_for():
+    """If this fails, raise the changed attack's number in `scoring.VERSIONS`."""
+    steps = [*scoring.ATTACKS.values(), margin.TOWARDS_A_TARGET, margin.RETRY]
+    assert [(a.steps, a.step_size, a.random_start, a.loss.__name__) for a in steps] == [
+        (1, 1, False, "log_odds"),
+        (7, 0.25, False, "log_odds"),
+        (7, 0.25, True, "log_odds"),
+        (1, 1.25, True, "log_odds"),
+        (20, 0.25, True, "margin"),
+        (20, 2, False, "targeted_margin"),
+        (30, 1.5, True, "targeted_margin"),
+    ]
+    assert (margin.GRADIENT_PASSES, version("pyautoattack")) == (97, "0.2.0")
