@@ -50,7 +50,11 @@ class Images:
             )
 
     def floats(self) -> Tensor:
-        return self.pixels / 255 if self.pixels.dtype == torch.uint8 else self.pixels.float()
+        return (
+            self.pixels.float().div_(255)
+            if self.pixels.dtype == torch.uint8
+            else self.pixels.float()
+        )
 
 
 @dataclass(frozen=True)
@@ -109,19 +113,15 @@ def epoch_batches(
 
 def augment(x: Tensor, *, crop: bool, flip: bool, shift: int | None = None) -> Tensor:
     """Shifts each image by up to `shift` pixels or an eighth of its side, and mirrors half."""
-    count, channels, height, width = x.shape
+    count, _, height, width = x.shape
     margin = (shift or min(height, width) // 8) if crop else 0
-    top, left = torch.randint(2 * margin + 1, (2, count, 1), device=x.device)
-    rows = top + torch.arange(height, device=x.device)
-    columns = left + torch.arange(width, device=x.device)
-    if flip:
-        mirrored = torch.rand(count, 1, device=x.device) < 0.5
-        columns = torch.where(mirrored, columns.flip(1), columns)
-    if not margin:  # whole images are quicker to move than single pixels
-        return torch.where(columns[:, :1, None, None] > 0, x.flip(3), x) if flip else x
-    x = F.pad(x, (margin,) * 4)
-    x = x.gather(2, rows[:, None, :, None].expand(-1, channels, -1, x.shape[3]))
-    return x.gather(3, columns[:, None, None, :].expand(-1, channels, height, -1))
+    top, left = torch.randint(2 * margin + 1, (2, count), device=x.device)
+    if margin:  # whole windows are quicker to move than single pixels
+        windows = F.pad(x, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+        x = windows[torch.arange(count, device=x.device), :, top, left]
+    if not flip:
+        return x
+    return torch.where(torch.rand(count, 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
 
 
 def warp(x: Tensor, size: Sequence[int], *, zoom: float, turn: float, flip: bool) -> Tensor:

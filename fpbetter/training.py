@@ -312,11 +312,14 @@ class Trainer:
         return Images(x, torch.cat([extra.labels, own.labels]))
 
     def _augmented(self, batch: Images) -> tuple[Tensor, Tensor]:
-        recipe, x, labels = self.recipe, batch.floats(), batch.labels
+        recipe, labels = self.recipe, batch.labels
         if recipe.warps:
-            x = warp(x, self.size, zoom=recipe.zoom, turn=recipe.turn, flip=recipe.flip)
-        else:
-            x = augment(x, crop=recipe.crop, flip=recipe.flip, shift=recipe.shift)
+            x = warp(
+                batch.floats(), self.size, zoom=recipe.zoom, turn=recipe.turn, flip=recipe.flip
+            )
+        else:  # bytes are quicker to move than floats
+            moved = augment(batch.pixels, crop=recipe.crop, flip=recipe.flip, shift=recipe.shift)
+            x = Images(moved, labels).floats()
         return recolour(x, recipe.jitter) if recipe.jitter else x, labels
 
     @cached_property

@@ -47,6 +47,7 @@ class Blueprint:
     stem_stride: int = 1
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # one for each channel of the images
     std: tuple[float, ...] = (0.25, 0.25, 0.25)
+    hidden_units: int = 0  # before the classifier, in the space resnet and on the dense skeleton
 
     @property
     def image_channels(self) -> int:

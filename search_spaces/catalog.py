@@ -109,20 +109,32 @@ def _plain_spelling(name: str) -> str:
 
 
 class Normalize(nn.Module):
-    mean: Tensor
-    std: Tensor
+    offset: Tensor
+    scale: Tensor
 
-    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...], grey: bool = False) -> None:
-        """With `grey`, it also takes one channel, and repeats it."""
+    def __init__(
+        self,
+        mean: tuple[float, ...],
+        std: tuple[float, ...],
+        grey: bool = False,
+        casts: bool = False,
+    ) -> None:
+        """With `grey`, it also takes one channel, and repeats it. If a convolution follows, it
+        `casts` as autocast would, which saves a pass over the pixels.
+        """
         super().__init__()
-        self.channels = {len(mean), 1} if grey else {len(mean)}
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+        self.channels, self.casts = {len(mean), 1} if grey else {len(mean)}, casts
+        means, deviations = (torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
+        self.register_buffer("offset", -means / deviations, persistent=False)
+        self.register_buffer("scale", 1 / deviations, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_tracing() and x.shape[1] not in self.channels:  # one would broadcast
-            raise ValueError(f"expected N x {len(self.mean)} x H x W images, not {tuple(x.shape)}")
-        return ((x - self.mean) / self.std).to(memory_format=torch.channels_last)
+            raise ValueError(f"expected N x {len(self.scale)} x H x W images, not {tuple(x.shape)}")
+        x = (x * self.scale).add_(self.offset)
+        if self.casts and x.is_cpu and torch.is_autocast_enabled("cpu"):
+            return x.to(torch.get_autocast_dtype("cpu"), memory_format=torch.channels_last)
+        return x.to(memory_format=torch.channels_last)
 
 
 def build(blueprint: Blueprint) -> nn.Module:
@@ -136,10 +148,11 @@ def build(blueprint: Blueprint) -> nn.Module:
     else:
         space = find_space(architecture.space)
         body = space.network(space.validate(architecture.genes), blueprint)
+    is_built_in = not architecture.is_external and architecture.space in SPACES
     network = nn.Sequential(
-        Normalize(blueprint.mean, blueprint.std, bool(architecture.config)), body
+        Normalize(blueprint.mean, blueprint.std, bool(architecture.config), is_built_in), body
     )
-    if not architecture.is_external and architecture.space in SPACES:
+    if is_built_in:
         mark_built_in(network)
     if isinstance(body, External) and not body.takes_channels_last:
         return network

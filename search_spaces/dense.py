@@ -64,7 +64,7 @@ class DenseCellNetwork(nn.Module):
                     layer = SkippableBlock(cell, layer)
                 width *= 2
             self.layers.append(layer)
-        self.head = GridHead(width, blueprint.classes)
+        self.head = GridHead(width, blueprint.classes, hidden_units=blueprint.hidden_units)
 
     def forward(self, x: Tensor) -> Tensor:
         older = x = F.hardswish(self.stem(x))

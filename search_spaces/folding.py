@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from search_spaces.external import External
-from search_spaces.kernels import HalvingConv
+from search_spaces.kernels import PatchConv
 
 L = TypeVar("L", bound=nn.Module)
 
@@ -25,7 +25,7 @@ def folded(model: nn.Module) -> nn.Module:
             continue
         for place, (conv, norm) in enumerate(pairwise(list(layers))):
             if (
-                (_is_plain(conv, nn.Conv2d) or _is_plain(conv, HalvingConv))
+                (_is_plain(conv, nn.Conv2d) or _is_plain(conv, PatchConv))
                 and _is_plain(norm, nn.BatchNorm2d)
                 and norm.track_running_stats
             ):

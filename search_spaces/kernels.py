@@ -169,30 +169,31 @@ class _InputGradientByShuffle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return F.conv2d(x, weight, bias, 2, 1)
+        return F.conv2d(x, weight, bias, weight.shape[2] - 2, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        width, channels = weight.shape[:2]
-        # Each of the four pixels of a 2 x 2 patch gets its gradient from a 2 x 2 kernel.
-        kernels = weight.reshape(width, channels, 2, 2, 2, 2).flip(2, 4).permute(3, 5, 1, 0, 2, 4)
-        patches = F.conv2d(gradient, kernels.reshape(-1, width, 2, 2), None, 1, 1)
+        width, channels, stride = *weight.shape[:2], weight.shape[2] - 2
+        # Each pixel of a patch gets its gradient from a 2 x 2 kernel.
+        kernels = F.pad(weight, (0, stride - 2) * 2).reshape(width, channels, 2, stride, 2, stride)
+        kernels = kernels.flip(2, 4).permute(1, 3, 5, 0, 2, 4).reshape(-1, width, 2, 2)
+        patches = F.conv2d(gradient, kernels, None, 1, 1).contiguous()
         count, _, rows, columns = patches.shape
         # Channels first, like the images: with three channels last, every later operation is slow.
-        pixels = patches.new_empty(count, channels, 2 * rows, 2 * columns)
-        for place, part in enumerate(patches.split(channels, 1)):
-            pixels[:, :, place // 2 :: 2, place % 2 :: 2] = part
-        of_weight = None if x is None else conv2d_weight(x, weight.shape, gradient, 2, 1)
-        of_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
-        return pixels[:, :, 1:-1, 1:-1], of_weight, of_bias
+        pixels = patches.new_empty(count, channels, rows, stride, columns, stride)
+        for place, part in enumerate(patches.unflatten(1, (channels, stride, stride)).unbind(3)):
+            pixels[..., place] = part.transpose(2, 3)
+        of_x = pixels.view(count, channels, rows * stride, -1)[..., 1 : 1 - stride, 1 : 1 - stride]
+        of_weight = None if x is None else conv2d_weight(x, weight.shape, gradient, stride, 1)
+        return of_x, of_weight, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
 
 
-class HalvingConv(nn.Conv2d):
-    """A 4 x 4 convolution of stride 2, for images of an even height and width."""
+class PatchConv(nn.Conv2d):
+    """Its patches overlap by two pixels. The images' sides must be multiples of the stride."""
 
-    def __init__(self, c_in: int, c_out: int) -> None:
-        super().__init__(c_in, c_out, 4, 2, 1, bias=False)
+    def __init__(self, c_in: int, c_out: int, stride: int) -> None:
+        super().__init__(c_in, c_out, stride + 2, stride, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         if not _will_backpropagate(x) or not _uses_onednn(x):

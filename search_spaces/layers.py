@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from search_spaces.kernels import HalvingConv
+from search_spaces.kernels import PatchConv
 from search_spaces.operations import conv_bn
 
 Activation = Callable[[], nn.Module]
 
+UNITS_IN_A_GROUP = 64
 INITIAL_GAIN = 0.3  # a branch starts small, so that the network survives its absence
 
 
@@ -21,9 +22,9 @@ class Stem(nn.Module):
         super().__init__()
         self.stride = stride
         conv = (
-            HalvingConv(c_in, c_out)
-            if stride == 2
-            else nn.Conv2d(c_in, c_out, stride + 2, stride, 1, bias=False)
+            PatchConv(c_in, c_out, stride)
+            if stride > 1
+            else nn.Conv2d(c_in, c_out, 3, 1, 1, bias=False)
         )
         self.layers = nn.Sequential(conv, nn.BatchNorm2d(c_out))
 
@@ -33,16 +34,36 @@ class Stem(nn.Module):
         return out
 
 
+class HiddenLayer(nn.Module):
+    """A linear layer with BatchNorm. Its weights are 1 x 1 kernels, which Muon trains.
+
+    They are in groups of units, since Muon's work grows with the square of a matrix's rows.
+    """
+
+    def __init__(self, features: int, units: int) -> None:
+        super().__init__()
+        sizes = [min(UNITS_IN_A_GROUP, units - done) for done in range(0, units, UNITS_IN_A_GROUP)]
+        self.groups = nn.ParameterList(nn.Conv2d(features, size, 1).weight for size in sizes)
+        self.norm = nn.BatchNorm1d(units)
+
+    def forward(self, x: Tensor) -> Tensor:
+        units = torch.cat([F.linear(x, weight.flatten(1)) for weight in self.groups], 1)
+        return F.hardswish(self.norm(units))
+
+
 class GridHead(nn.Module):
-    """A linear classifier on the features averaged over each square of a `grid` x `grid` grid.
+    """A classifier on the features averaged over each square of a `grid` x `grid` grid.
 
     Unlike global pooling it keeps where a feature is, and unlike flattening it takes any size.
     """
 
-    def __init__(self, width: int, classes: int, grid: int = 4) -> None:
+    def __init__(self, width: int, classes: int, grid: int = 4, hidden_units: int = 0) -> None:
         super().__init__()
         self.grid = grid
-        self.linear = nn.Linear(width * grid**2, classes)
+        features = width * grid**2
+        self.hidden = HiddenLayer(features, hidden_units) if hidden_units else nn.Identity()
+        self.linear = nn.Linear(hidden_units or features, classes)
+        self.divisor = 2 if hidden_units else grid  # so that one learning rate suits every head
 
     def forward(self, x: Tensor) -> Tensor:
         height, width = map(int, x.shape[2:])
@@ -51,8 +72,8 @@ class GridHead(nn.Module):
         elif (height, width) != (self.grid, self.grid):
             x = F.avg_pool2d(x, (height // self.grid, width // self.grid))
         # In this order, neither the features nor their gradient leave the channels-last layout.
-        logits: Tensor = self.linear(x.permute(0, 2, 3, 1).flatten(1))
-        return logits / self.grid  # so that one learning rate suits every grid
+        logits: Tensor = self.linear(self.hidden(x.permute(0, 2, 3, 1).flatten(1)))
+        return logits / self.divisor
 
     def _averages(self, side: int, like: Tensor) -> Tensor:
         """The side x grid matrix that does what adaptive average pooling does along one side."""

@@ -13,6 +13,7 @@ WORKER_BASE_BYTES = 5e8
 # Peak bytes for each pixel of a batch, after the stem, times channels times cells.
 CELL_BYTES, DENSE_BYTES = 150, 30
 DENSE_WEIGHTS = 150  # for each cell, times the channels squared
+HEAD_FEATURES = 64  # for each channel
 ACTIVATION_BYTES, WEIGHT_BYTES = 16, 48  # with gradients, momentum and a checkpoint's copies
 
 
@@ -24,6 +25,7 @@ def rough_bytes(blueprint: Blueprint, image_shape: tuple[int, ...], batch_size: 
         space = blueprint.architecture.space
         if space == "resnet" or (space == "darts" and blueprint.skeleton == "dense"):
             weights = DENSE_WEIGHTS * blueprint.channels**2 * blueprint.cells
+            weights += HEAD_FEATURES * blueprint.channels * blueprint.hidden_units
             activations = DENSE_BYTES * batch_size * pixels * blueprint.channels * blueprint.cells
             return WORKER_BASE_BYTES + activations + WEIGHT_BYTES * weights
         return (

@@ -60,7 +60,9 @@ class ResNet(Space):
             for _ in range(stage.depth):
                 layers += [SkippableBlock(branch(width, activation)), activation()]
             c_in = width
-        return nn.Sequential(*layers, GridHead(c_in, blueprint.classes, grid))
+        return nn.Sequential(
+            *layers, GridHead(c_in, blueprint.classes, grid, blueprint.hidden_units)
+        )
 
     def canonical(self, genes: Genes) -> Genes:
         """The genes of stages that the network lacks are 0."""

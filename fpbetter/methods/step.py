@@ -74,6 +74,18 @@ class Step:
         """Uniform within `radius` epsilons."""
         return self.ranks.drawn(lambda batch: self.threat.sample(batch, radius), self.x)
 
+    def coarse_noise(self, radius: float) -> Tensor:
+        """Like `noise`, but in 256 levels on a CPU, which draws those ten times as fast."""
+        if self.x.device.type != "cpu" or self.threat.norm != "linf":
+            return self.noise(radius)
+
+        def draw(batch: Tensor) -> Tensor:
+            words = torch.empty(-(-batch.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+            levels = words.view(torch.int8)[: batch.numel()].view(batch.shape).float()
+            return levels.add_(0.5).mul_(radius * self.epsilon / 128)
+
+        return self.ranks.drawn(draw, self.x)
+
     def attacked(self, attack: Attack = ATTACKS["ffgsm"], *, resizable: bool = True) -> Tensor:
         # Summed, since a mean's gradient can underflow in half precision.
         attack = replace(attack, loss=partial(self.loss, reduction="sum"))

@@ -37,9 +37,9 @@ def fp_better_plus(step: Step) -> Tensor:
     with step.subnetwork():
         if step.progress < step.recipe.clean_share:  # such a step needs no attack pass
             return step.learn(step.logits(step.x))
-        start = (step.x + step.noise(noise)).clamp_(0, 1)
+        start = step.coarse_noise(noise).add_(step.x).clamp_(0, 1)
         with nullcontext() if weight else frozen(step.model):
             before, gradient = step.gradient_at(start, retain_graph=bool(weight))
-        moved = start + step.ascent(gradient, default_step_size(step.recipe))
+        moved = step.ascent(gradient, default_step_size(step.recipe)).add_(start)
         after = step.logits(step.project(moved) if _projects(step.recipe) else moved.clamp_(0, 1))
     return step.learn(after, weight * F.mse_loss(after, before) if weight else 0)

@@ -153,6 +153,9 @@ class Training(RecipeSettings):
     is the paper's, in which FP-Better has nothing to skip."""
     stem_stride: Annotated[int, Field(ge=1, le=4), Scope.SEARCH_ONLY] = 2
     """2 halves the images in the first layer, for about a quarter of the cost."""
+    hidden_units: Annotated[int, Field(ge=0, le=4096), Scope.SEARCH_ONLY] = 0
+    """The width of a hidden layer before the classifier, in the space resnet and on the dense
+    skeleton. Default: up to 256 in a retraining on a CPU, and none under a limit on the size."""
     max_parameters: Annotated[Amount | None, Scope.INHERITED] = None
     """The most parameters, such as 50k or 1.5M. A retraining is narrowed until it has no more."""
     max_flops: Annotated[Amount | None, Scope.INHERITED] = None

@@ -26,8 +26,8 @@ GROUPS = {
     "Data": "dataset data_dir image_size classes label_column bit_depth near_copies stream "
     "train_images val_images use_all_images extra_data extra_share balance",
     "Threat model": "epsilon norm",
-    "Network": "arch from space channels cells skeleton stem_stride equal_cost max_parameters "
-    "max_flops max_latency max_channels",
+    "Network": "arch from space channels cells skeleton stem_stride hidden_units equal_cost "
+    "max_parameters max_flops max_latency max_channels",
     "Search and comparison": "budget strategy objective rungs with_default repeat_share table "
     "start_from population lag error_statistics references baselines pretrained ordinary "
     "tune leaders repeats seeds vary landscape",

@@ -14,6 +14,7 @@ EARLIER: Values = {
     **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head"), False),
     **dict.fromkeys(("clean_share", "clean_weight", "turn", "jitter", "validations"), 0),
     "bit_depth": 16,
+    "hidden_units": 0,
     "norm": "linf",
     "momentum": 0.9,
     "zoom": 1.0,

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from fpbetter import SkippableBlock
+from fpbetter.muon import Muon
 from search_spaces import Architecture, Blueprint, build, find_architecture, find_space
 from search_spaces.folding import folded
-from search_spaces.kernels import HalvingConv
+from search_spaces.kernels import PatchConv
 from search_spaces.sizes import count_parameters
 
 SPACE = find_space("resnet")
@@ -73,10 +74,12 @@ def test_onnx_agrees_where_the_heads_grid_does_not_divide_the_map(architecture, 
     torch.testing.assert_close(torch.from_numpy(logits), model(x), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("channels", "size"), [(1, (8, 8)), (3, (6, 10))])
-def test_the_stems_gradients_equal_torchs_own(channels, size):
-    conv, x = HalvingConv(channels, 5), torch.randn(2, channels, *size, requires_grad=True)
-    outputs = conv(x), torch.nn.functional.conv2d(x, conv.weight, None, 2, 1)
+@pytest.mark.parametrize("stride", [2, 3, 4, 8])
+@pytest.mark.parametrize(("channels", "patches"), [(1, (4, 4)), (3, (3, 5))])
+def test_the_stems_gradients_equal_torchs_own(channels, patches, stride):
+    conv, size = PatchConv(channels, 5, stride), [stride * count for count in patches]
+    x = torch.randn(2, channels, *size, requires_grad=True)
+    outputs = conv(x), torch.nn.functional.conv2d(x, conv.weight, None, stride, 1)
     ours, theirs = (torch.autograd.grad(out.sin().sum(), (x, conv.weight)) for out in outputs)
     torch.testing.assert_close(ours, theirs)
 
@@ -87,3 +90,15 @@ def test_folding_the_stem_changes_no_gradient():
     model(x)  # moves BatchNorm's statistics
     before = torch.autograd.grad(model.eval()(x).square().sum(), x)
     torch.testing.assert_close(torch.autograd.grad(folded(model)(x).square().sum(), x), before)
+
+
+def test_muon_trains_every_group_of_the_hidden_layer():
+    model = build(Blueprint(Architecture(SPACE.default, space="resnet"), 7, 4, hidden_units=100))
+    groups = list(model[1][-1].hidden.groups)
+    before = [weight.detach().clone() for weight in groups]
+    model(torch.rand(8, 3, 16, 16)).square().sum().backward()
+    Muon(model.parameters(), lr=0.4, momentum=0.9).step()
+    assert [len(weight) for weight in groups] == [64, 36]
+    for old, new in zip(before, groups, strict=True):
+        assert new.norm().item() == pytest.approx(old.norm().item())
+        assert ((new - old).norm() / old.norm()).item() == pytest.approx(0.1, rel=0.05)
