@@ -1,14 +1,14 @@
 """The Python API. Keywords are the command line's settings, with underscores for hyphens.
 
-`dataset` is a name, a path, (images, labels), a torch Dataset, or a dict of such by split.
+`dataset` is a name, a path, (images, labels), a Dataset, a DataFrame, or a dict of such by split.
 Each function imports its work late, so that importing moras does not wait for torch.
 """
 
-import inspect
 import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from inspect import getdoc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 
@@ -19,6 +19,7 @@ from moras.results import (
     ComparisonResult,
     EvaluationResult,
     Exported,
+    Inspection,
     ModelResult,
     Predictions,
     RunResult,
@@ -27,6 +28,7 @@ from moras.results import (
 )
 from moras.settings.declarations import (
     COMMANDS,
+    DataSettings,
 )
 from moras.settings.guide import main_settings
 from moras.settings.sources import Sources, checked, known
@@ -56,9 +58,7 @@ def _command(function: Callable[P, R]) -> Callable[P, R]:
         for name, text in main_settings(function.__name__).items()
     )
     others = f"Any other setting of `moras {function.__name__} --help` is a keyword too."
-    call.__doc__ = "\n".join(
-        [inspect.getdoc(function) or "", "", "Main settings:", *lines, "", others]
-    )
+    call.__doc__ = "\n".join([getdoc(function) or "", "", "Main settings:", *lines, "", others])
     return call
 
 
@@ -206,6 +206,17 @@ def calibrate(
     return commands.plan_calibrate(sources, _path(out)).run()
 
 
+def inspect(dataset: Any, *, out: Place | None = None, **settings: Any) -> Inspection:
+    """Shows how your data is read, and writes a page of samples and suspected copies.
+
+    The keywords are the settings of `moras inspect --help`, such as `labels` and `group_column`.
+    """
+    given = known(settings, list(DataSettings.model_fields), "the keywords")
+    checked(DataSettings, given)  # before any images are stored
+    with one_output():
+        return commands.inspect_data(given | {"dataset": _stored(dataset)}, _path(out))
+
+
 def load(folder: Model, checkpoint: Checkpoint = "best", *, arch: Any = None) -> "nn.Module":
     """A stored model, in eval mode on the CPU: N x C x H x W floats in [0, 1] to logits.
 
@@ -288,16 +299,20 @@ def _by_name(value: Any) -> Any:
     return f"{value.__module__}:{value.__qualname__}"
 
 
+def _stored(dataset: Any) -> Place:
+    if isinstance(dataset, str | os.PathLike):
+        return dataset
+    from moras.data.memory import stored_as_file
+
+    return stored_as_file(dataset)
+
+
 def _sources(command: str, dataset: Any, config: Config, settings: Mapping[str, Any]) -> Sources:
     kind = COMMANDS[command]
     given = _by_name(known(dict(settings), list(kind.model_fields), "the keywords"))
     checked(kind, given)  # before any images are stored
-    if isinstance(dataset, str | os.PathLike):
-        given["dataset"] = dataset
-    elif dataset is not None:
-        from moras.data.memory import stored_as_npz
-
-        given["dataset"] = stored_as_npz(dataset)
+    if dataset is not None:
+        given["dataset"] = _stored(dataset)
     configs = config if isinstance(config, list | tuple) else [config]
     flags = checked(kind, given).model_dump(exclude_unset=True)
     return Sources.read([str(_place(name)) for name in configs], flags)

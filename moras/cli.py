@@ -130,6 +130,19 @@ def calibrate(*, options: Common = None, flags: Flat[kinds.CalibrateSettings] = 
 
 
 @app.command(sort_key=7)
+def inspect(
+    data: Annotated[str, Parameter(help="Your images: a folder, a table, Parquet or .npz.")],
+    /,
+    *,
+    out: Out = None,
+    flags: Flat[kinds.DataSettings] = None,
+) -> None:
+    """Show how your data is read, and write a page of samples and suspected copies."""
+    given = flags.model_dump(exclude_unset=True) if flags else {}
+    commands.inspect_data(given | {"dataset": data}, out)
+
+
+@app.command(sort_key=10)
 def report(folder: Annotated[Path, Parameter(help="Any folder of results.")], /) -> None:
     """Build a folder's report.html again, also while it is in use."""
     terminal.say(str(api.report(folder)))

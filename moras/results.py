@@ -87,6 +87,17 @@ class ComparisonResult(Result, Tabular):
 
 
 @dataclass(frozen=True)
+class Inspection(Tabular):
+    page: Path
+    classes: list[str]
+    counts: dict[str, dict[str, int]]  # of each class in each split
+    notes: list[str]  # on the sources, the groups, the copies and the sizes
+
+    def records(self) -> list[dict[str, Any]]:
+        return [{"class": name, **own} for name, own in self.counts.items()]
+
+
+@dataclass(frozen=True)
 class Exported:
     onnx: Path
     torch_export: Path

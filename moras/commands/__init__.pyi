@@ -3,6 +3,7 @@ from .experiments import plan_compare as plan_compare
 from .experiments import plan_run as plan_run
 from .experiments import plan_search as plan_search
 from .experiments import plan_tune as plan_tune
+from .inspecting import inspect_data as inspect_data
 from .models import plan_evaluate as plan_evaluate
 from .models import plan_retrain as plan_retrain
 from .report import write_report as write_report

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import psutil
 
+from moras.inspection.summary import short_form
 from moras.output import terminal
 from moras.settings.declarations import Settings
 from moras.training.costs import Estimate
@@ -24,6 +25,11 @@ class Plan(Generic[R]):
     costs: Callable[[], Sequence[Estimate]]
     run: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
+
+    def __post_init__(self) -> None:
+        """Only now, so that bad input gets nothing but its one line."""
+        for line in short_form(self.context.dataset) if self.context.dataset.own else ():
+            terminal.note(line)
 
     def print_costs(self) -> None:
         # The workers' server imports torch too. A real run finds the images already decoded.

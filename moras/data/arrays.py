@@ -4,6 +4,7 @@ import math
 import re
 import zipfile
 import zlib
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moras.data.capacity import total_memory
-from moras.data.decoding import Pixels, resized
-from moras.data.folders import MAX_CLASSES, MAX_IMAGES
-from moras.data.labelled import Labelled
-from moras.data.reading import ReadOptions
+from moras.data.decoding import Pixels
+from moras.data.rows import MAX_IMAGES, as_text, is_number, missing_labels
 from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError, one_line
 
@@ -25,57 +24,30 @@ CLASS_KEYS = ("classes", "class_names")
 MAX_MEMORY_SHARE, MIN_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
 
 
-class ArrayFile:
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, (self.keys, self.arrays) = path, _load(path)
-        self.pixels = {s: as_pixels(self.arrays.pop(x), x) for s, (x, _) in self.keys.items()}
-        labels = {
-            split: as_labels(self.arrays[key], key, len(self.pixels[split]))
-            for split, (_, key) in self.keys.items()
-        }
-        if len({pixels.shape[1] for pixels in self.pixels.values()}) > 1:
-            raise InputError(f"the splits in {path} differ in their number of channels")
-        shapes = [pixels.shape[2:] for pixels in self.pixels.values()]
-        self.sizing = options.sizing_for([shapes[-1 if options.keeps_size else 0]])
-        self.sizes, self.count = {shapes[0]}, len(next(iter(self.pixels.values())))
-        self.classes, values = self._classes(next(iter(labels.values())))
-        numbers = {value: number for number, value in enumerate(values)}
-        for split, own in labels.items():
-            if unknown := set(own) - numbers.keys():
-                key = self.keys[split][1]
-                raise InputError(f"{key} has the label {min(unknown)!r}, which is no known class")
-        self.labels = {
-            s: np.array([numbers[v] for v in own], np.int64) for s, own in labels.items()
-        }
-        if empty := set(range(len(values))) - set(self.labels.get("train", range(len(values)))):
-            raise InputError(f"the class {self.classes[min(empty)]} has no training images")
-
-    def _classes(self, labels: list[Any]) -> tuple[list[str], list[Any]]:
-        """Their names, and the label that stands for each."""
-        named = next((self.arrays[key] for key in CLASS_KEYS if key in self.arrays), None)
-        values = sorted(set(labels))
-        if named is not None and not isinstance(labels[0], str):
-            values = list(range(named.size))
-        else:
-            named = np.array(values)
-        if len(values) > MAX_CLASSES:
-            raise InputError(f"there are {len(values):,} classes; the limit is {MAX_CLASSES:,}")
-        names = _texts(named)
-        if len(set(names)) < len(names):
-            raise InputError(f"two classes in {self.path} have the same name")
-        return names, values
-
-    def has(self, split: str) -> bool:
-        return split in self.keys
-
-    def read(self, split: str) -> Labelled:
-        pixels, key = self.pixels[split], self.keys[split][0]
-        origins = np.array([f"{key}[{row}]".encode() for row in range(len(pixels))])
-        return Labelled.ordered(resized(pixels, self.sizing), self.labels[split], origins)
+def read_arrays(path: Path) -> tuple[dict[str, dict[str, list[Any]]], list[str]]:
+    """The columns that go with each array of images, and the classes if the file names them."""
+    (keys, arrays), tables = _load(path), {}
+    named = next((arrays.pop(key) for key in CLASS_KEYS if key in arrays), np.zeros(0))
+    classes = list(map(as_text, named.ravel().tolist()))
+    if len(set(classes)) < len(classes):
+        raise InputError(f"two classes in {path} have the same name")
+    for split, (x, y) in keys.items():
+        pixels = as_pixels(arrays.pop(x), x)
+        labels = list(map(str, as_labels(arrays.pop(y), y, len(pixels))))
+        tables[x] = {"image": list(pixels), "label": labels}
+        tables[x] |= {"split": [split] * len(pixels)} if [*keys] != ["train"] else {}
+        for name, array in arrays.items():  # such as groups, or groups_train
+            if array.size == len(pixels) and (len(keys) == 1 or split_named(name) == split):
+                own = name if len(keys) == 1 else re.sub(f"_?{SPELLINGS[split]}_?", "", name)
+                tables[x].setdefault(own, list(map(as_text, array.ravel().tolist())))
+    if len({len(columns["image"][0]) for columns in tables.values()}) > 1:
+        raise InputError(f"the splits in {path} differ in their number of channels")
+    labels = [*{label for columns in tables.values() for label in columns["label"]}]
+    return tables, classes if all(map(is_number, {*labels} - missing_labels(labels))) else []
 
 
 def _load(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, NDArray[Any]]]:
-    """Each split's names of images and labels, and those arrays with the classes'."""
+    """Each split's names of images and labels, and all arrays that are not pickled."""
     name = ""
     if path.suffix.lower() == ".mat":
         return _load_matlab(path)
@@ -88,6 +60,9 @@ def _load(path: Path) -> tuple[dict[str, tuple[str, str]], dict[str, NDArray[Any
             keys, arrays = keys_by_split(file.files, path), {}
             for name in {*CLASS_KEYS, *chain(*keys.values())}.intersection(file.files):
                 arrays[name] = np.asarray(file[name])
+            for other in set(file.files) - arrays.keys():
+                with suppress(ValueError):
+                    arrays[other] = np.asarray(file[other])
     except InputError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -185,14 +160,10 @@ def as_labels(array: NDArray[Any], name: str, count: int) -> list[Any]:
         array = array.argmax(1)
     if array.shape not in ((count,), (count, 1), (1, count)):
         raise InputError(f"{name} has the shape {array.shape}, not one label for {count:,} images")
-    array = np.array(array.tolist()) if array.dtype.kind == "O" else array  # as pandas has them
-    if array.dtype.kind in "SU":
-        return _texts(array)
-    if array.dtype.kind not in "biuf" or not np.all(np.isfinite(array) & (array == array // 1)):
-        raise InputError(f"{name} must hold integers or class names")
-    return list(array.ravel().astype(np.int64).tolist())
-
-
-def _texts(array: NDArray[Any]) -> list[str]:
     values = array.ravel().tolist()
-    return [v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v) for v in values]
+    if array.dtype.kind in "SU" or any(isinstance(value, str) for value in values):
+        return list(map(as_text, values))
+    known = np.array([value for value in values if value is not None and value == value])
+    if known.dtype.kind not in "biuf" or not np.all(np.isfinite(known) & (known == known // 1)):
+        raise InputError(f"{name} must hold integers or class names")
+    return [int(value) if value is not None and value == value else "" for value in values]

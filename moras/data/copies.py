@@ -1,115 +1,137 @@
-"""Near copies: one image that was saved again, at another quality or size.
+"""Near copies: one image that was saved again, resized, mirrored or turned by quarters."""
 
-A perceptual hash finds the candidates, and their pixels decide.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from scipy.fft import dctn
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from scipy.spatial.distance import cdist
 
-from moras.data.cache import MIN_FILES, Cached, remembered
-from moras.data.labelled import Labelled
-from moras.storage.files import short_hash
+from moras.data.labelled import COLOUR_SIDE, SKETCH_SIDE, SKETCH_VALUES, Labelled, sketch
 
-HASH_BITS, MAX_DIFFERENT_BITS, ROUNDS, KEY_BITS = 64, 12, 32, 24
-# In levels of 255, on thumbnails. The second keeps images apart that differ in a small defect.
-THUMBNAIL_SIDE, COLOUR_SIDE, MAX_RMS, MAX_DIFFERENCE = 16, 2, 7.0, 28.0
-LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+# In levels of 255, on sketches. The second keeps images apart that differ in a small defect.
+MAX_RMS, MAX_DIFFERENCE = 7.0, 28.0
 # Copies are far closer to each other than to the rest of their class. Images that merely look
 # alike, as on a conveyor, are about as close to a tenth of that class, and to ten images or more.
 MAX_RELATIVE_RMS, NEIGHBOUR_SHARE, MIN_NEIGHBOURS, SAMPLED_A_CLASS = 0.3, 0.1, 10, 200
 # One photo may have so many copies, but then they differ by next to nothing.
 ALL_BUT_EQUAL, SHARE_IF_ALL_BUT_EQUAL = 1.5, 0.3
-PAIRS_AT_A_TIME = 4096
+TREES, LEAF_SIZE, AT_A_TIME = 3, 256, 4096
+Pairs = NDArray[np.int64]
 
 
-def with_copies_grouped(parts: Sequence[Labelled], key: object) -> list[Labelled]:
-    """Each part with its `groups`, which reach across the parts. `key` names them in the cache."""
+class Sketches(NamedTuple):
+    """All that it takes to recognise images."""
 
-    def find() -> Cached:
-        return {"groups": _groups(parts)}
+    labels: NDArray[np.int64]
+    hashes: NDArray[np.uint64]
+    values: NDArray[np.uint8]
 
-    sizes = np.cumsum([len(part) for part in parts])
-    signature = short_hash([part.fingerprint() for part in parts])
-    found = remembered(["copies", key], signature, find) if sizes[-1] >= MIN_FILES else find()
-    return [
-        part
-        if np.array_equal(groups, part.groups)
-        else Labelled.ordered(part.pixels, part.labels, part.origins, part.hashes, groups)
-        for part, groups in zip(parts, np.split(found["groups"], sizes[:-1]), strict=True)
-    ]
+    @classmethod
+    def of(cls, *parts: Labelled) -> "Sketches":
+        def sketched(part: Labelled) -> Any:
+            made = (sketch(image) for batch in part.batches() for image in batch)
+            return np.array([*made]) if part.sketches is None else part.sketches
 
+        return cls.joined([cls(p.labels, p.hashes, sketched(p)) for p in parts if len(p)])
 
-def _groups(parts: Sequence[Labelled]) -> NDArray[np.uint64]:
-    """A group is named by the lowest hash in it, so an image without copies keeps its own."""
-    labels = np.concatenate([part.labels for part in parts])
-    hashes = np.concatenate([part.hashes for part in parts])
-    bits = np.concatenate([_perceptual_hashes(part) for part in parts])
-    pairs = np.concatenate([_candidates(each, labels) for each in bits.swapaxes(0, 1)])
-    copies = [np.empty((0, 2), np.int64)]
-    for label in np.unique(labels[pairs[:, 0]]):
-        members, own = np.flatnonzero(labels == label), pairs[labels[pairs[:, 0]] == label]
-        sample = members[np.argsort(hashes[members])[:SAMPLED_A_CLASS]]
-        share = min(1.0, max(NEIGHBOUR_SHARE, MIN_NEIGHBOURS / len(members)))
-        others = _thumbnails(parts, sample)
-        for batch in np.array_split(own, -(-len(own) // PAIRS_AT_A_TIME)):
-            first, second = (_thumbnails(parts, rows) for rows in batch.T)
-            rms = np.sqrt(np.square(first - second).mean(1))
-            close = (rms <= MAX_RMS) & (np.abs(first - second).max(1) <= MAX_DIFFERENCE)
-            shares = [share, max(share, SHARE_IF_ALL_BUT_EQUAL)]
-            usual, wider = np.quantile(cdist(first[close], others), shares, axis=1)
-            usual = np.where(rms[close] <= ALL_BUT_EQUAL, wider, usual) / first.shape[1] ** 0.5
-            copies.append(batch[close][rms[close] <= MAX_RELATIVE_RMS * usual])
-    links = np.concatenate(copies)
-    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(len(labels),) * 2)
-    count, component = connected_components(graph, directed=False)
-    lowest = np.full(count, np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(lowest, component, hashes)
-    groups: NDArray[np.uint64] = lowest[component]
-    return groups
+    @classmethod
+    def joined(cls, parts: Sequence["Sketches"]) -> "Sketches":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def among(self, known: "Sketches") -> NDArray[np.bool_]:
+        """Which of these images are known ones, or near copies of known ones."""
+        pairs = copy_pairs(Sketches.joined([self, known]))
+        return np.isin(self.hashes, with_copies(known.hashes, pairs))
 
 
-def _perceptual_hashes(images: Labelled) -> NDArray[np.bool_]:
-    """Two for each image, since pHash is mostly noise on a smooth one."""
-    import imagehash  # only needed here, and not once the result is cached
-
-    planes = (image.mean(0).astype(np.uint8) for batch in images.batches() for image in batch)
-    kinds = (imagehash.phash, imagehash.average_hash)
-    bits = [[kind(image).hash for kind in kinds] for image in map(Image.fromarray, planes)]
-    return np.array(bits, bool).reshape(-1, len(kinds), HASH_BITS)
+def with_copies(hashes: NDArray[np.uint64], pairs: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    return np.concatenate([hashes, pairs[:, ::-1][np.isin(pairs, hashes)]])
 
 
-def _candidates(bits: NDArray[np.bool_], labels: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Pairs of a class with similar hashes. Sorting by random bits finds them in n log n time."""
-    rng, found = np.random.default_rng(0), []
-    weights = 1 << np.arange(KEY_BITS)
-    for _ in range(ROUNDS):
-        keys = bits[:, rng.permutation(HASH_BITS)[: len(weights)]] @ weights
-        order = np.lexsort((keys, labels))
-        first, second = order[:-1], order[1:]
-        near = (bits[first] != bits[second]).sum(1) <= MAX_DIFFERENT_BITS
-        found.append(np.c_[first, second][near & (labels[first] == labels[second])])
-    return np.unique(np.sort(np.concatenate(found)), axis=0)
+def copy_pairs(images: Sketches) -> NDArray[np.uint64]:
+    """The hashes of images that are near copies of each other, within a class."""
+    order, found = np.lexsort((images.hashes, images.labels)), [np.empty((0, 2), np.uint64)]
+    for rows in np.split(order, np.flatnonzero(np.diff(images.labels[order])) + 1):
+        hashes, firsts = np.unique(images.hashes[rows], return_index=True)
+        found += [hashes[pairs] for pairs in _pairs_in_class(images.values[rows[firsts]])]
+    return np.concatenate(found)
 
 
-def _described(images: Labelled) -> NDArray[np.float32]:
-    """Colour is compared more coarsely than brightness, since JPEG keeps less of it."""
-    fine, coarse = images.thumbnails(THUMBNAIL_SIDE), images.thumbnails(COLOUR_SIDE)
-    brightness = np.einsum("nchw,c->nhw", fine, LUMA) if fine.shape[1] == 3 else fine
-    return np.hstack([brightness.reshape(len(images), -1), coarse.reshape(len(images), -1)])
+def _pairs_in_class(sketches: NDArray[np.uint8]) -> Iterator[Pairs]:
+    values = sketches.astype(np.float32)
+    sample, rng = values[:SAMPLED_A_CLASS], np.random.default_rng(0)
+    batches = np.array_split(values, len(values) // AT_A_TIME + 1)
+    limits = np.concatenate([rms_limits(_distances(b, sample), len(values)) for b in batches])
+    points, found = np.concatenate(list(map(_without_orientation, batches))), []
+    for _ in range(TREES if len(values) > LEAF_SIZE else 1):
+        for rows in _leaves(points, np.arange(len(points)), rng):
+            # The margin is for rounding.
+            near = _distances(points[rows], points[rows]) <= limits[rows, None] + 0.1
+            found.append(np.sort(rows[np.argwhere(np.triu(near & near.T, 1))]))
+    pairs = np.unique(np.concatenate(found), axis=0)
+    for batch in np.array_split(pairs, len(pairs) // AT_A_TIME + 1):
+        (first, second), limit = values[batch.T], limits[batch].min(1)
+        yield batch[np.any([are_close(first, second[:, turn], limit) for turn in TURNS], 0)]
 
 
-def _thumbnails(parts: Sequence[Labelled], rows: NDArray[np.int64]) -> NDArray[np.float32]:
-    """`rows` count through all of the parts."""
-    distinct, places = np.unique(rows, return_inverse=True)
-    found = []
-    for part in parts:
-        if len(own := distinct[(distinct >= 0) & (distinct < len(part))]):
-            found.append(_described(part[own]))
-        distinct = distinct - len(part)
-    return np.concatenate(found)[places]
+def rms_limits(distances: NDArray[Any], members: int) -> NDArray[Any]:
+    """How far a copy may be from each image, given its RMS distances to a sample of its class."""
+    share = min(1.0, max(NEIGHBOUR_SHARE, MIN_NEIGHBOURS / members))
+    shares = [share, max(share, SHARE_IF_ALL_BUT_EQUAL)]
+    usual, wider = MAX_RELATIVE_RMS * np.quantile(distances, shares, axis=1)
+    return np.clip(usual, np.minimum(wider, ALL_BUT_EQUAL), MAX_RMS)  # type: ignore[no-any-return]
+
+
+def are_close(first: NDArray[Any], second: NDArray[Any], limits: NDArray[Any]) -> Any:
+    gaps = np.abs(first - second)
+    return (np.sqrt(np.square(gaps).mean(1)) <= limits) & (gaps.max(1) <= MAX_DIFFERENCE)
+
+
+def _distances(first: NDArray[Any], second: NDArray[Any]) -> Any:
+    first, second = first - second[0], second - second[0]  # small numbers keep float32 precise
+    squares = np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
+    return np.sqrt(squares.clip(0) / first.shape[1])
+
+
+def _without_orientation(values: NDArray[np.float32]) -> Any:
+    """Points that are no farther apart than their images are in the best orientation.
+
+    Mirroring only changes the signs of cosine coefficients, and turning swaps them in pairs.
+    """
+    fine, coarse = _planes(values)
+    sizes = np.abs(dctn(fine, axes=(1, 2), norm="ortho"))
+    swapped, is_upper = sizes.swapaxes(1, 2), np.tri(SKETCH_SIDE, dtype=bool).T
+    sizes = np.where(is_upper, np.maximum(sizes, swapped), np.minimum(sizes, swapped))
+    colours = np.sort(coarse.reshape(len(values), -1, 3), 1)
+    return np.hstack([each.reshape(len(values), -1) for each in (sizes, colours)])
+
+
+def _planes(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    fine, coarse = np.split(values, [SKETCH_SIDE**2], 1)
+    return fine.reshape(-1, SKETCH_SIDE, SKETCH_SIDE), coarse.reshape(-1, *[COLOUR_SIDE] * 2, 3)
+
+
+TURNS = [
+    np.concatenate([np.rot90(p[0, ::step], k).ravel() for p in _planes(np.c_[:SKETCH_VALUES].T)])
+    for step in (1, -1)
+    for k in range(4)
+]
+
+
+def _leaves(points: NDArray[Any], rows: Pairs, rng: np.random.Generator) -> Iterator[Pairs]:
+    """Of a random projection tree, in which close points mostly share a leaf."""
+    if len(rows) <= LEAF_SIZE:
+        yield rows
+        return
+    direction = np.subtract(*points[rng.choice(rows, 2, replace=False)])
+    half = LEAF_SIZE * -(-len(rows) // (2 * LEAF_SIZE))
+    for own in np.split(rows[np.argpartition(points[rows] @ direction, half)], [half]):
+        yield from _leaves(points, own, rng)
+
+
+def components(count: int, links: Pairs) -> NDArray[np.int64]:
+    graph = coo_array((np.ones(len(links)), tuple(links.T)), shape=(count, count))
+    return np.asarray(connected_components(graph, directed=False)[1], np.int64)

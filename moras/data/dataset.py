@@ -8,17 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moras.data.arrays import ArrayFile
-from moras.data.copies import with_copies_grouped
+from moras.data.copies import Sketches, copy_pairs
 from moras.data.decoding import Files, Sizing, resized, with_channels
 from moras.data.digits import Digits
-from moras.data.folders import ClassFolders, OwnFolders, unwrapped
+from moras.data.first_copies import with_copies_grouped
+from moras.data.folders import class_folders, split_folders
+from moras.data.groups import Groups
 from moras.data.imagenet import ImageNet, TinyImageNet
-from moras.data.label_files import TABLE_SUFFIXES, labelled_files
+from moras.data.label_files import read_own
 from moras.data.labelled import Labelled
 from moras.data.mirroring import mirroring_matters
-from moras.data.parquet import ParquetFiles, parquet_files
-from moras.data.reading import MAX_KEPT_SIDE, ReadOptions
+from moras.data.reading import MAX_KEPT_SIDE, NONE, ReadOptions, TableImages, TableOptions
+from moras.data.rows import ImageTable
 from moras.data.split_names import SPELLINGS
 from moras.errors import InputError, did_you_mean
 from moras.settings.parsing import DATASETS, dataset_label
@@ -51,15 +52,6 @@ class Split:
         return self.train.arrays("train") | self.val.arrays("val")
 
 
-def _own_source(place: Path, options: ReadOptions) -> Source:
-    place = unwrapped(place) if place.is_dir() else place
-    if files := parquet_files(place):
-        return ParquetFiles(place, files, options)
-    if not place.is_dir() and place.suffix.lower() not in TABLE_SUFFIXES:
-        return ArrayFile(place, options)
-    return labelled_files(place, options) or OwnFolders(place, options)
-
-
 class Dataset:
     def __init__(self, name: str, folder: Path | None, **options: Any) -> None:
         """`name` is a built-in data set's, or the path of the user's own. See `ReadOptions`."""
@@ -75,13 +67,21 @@ class Dataset:
         self.options, self._named = ReadOptions(**options), (name, folder)
         self.left_out: dict[str, int] = {}  # of each split, the images of other classes
         self._variants = {self.options: self}
+        self._tables: dict[TableOptions, ImageTable] = {}
         self._parts: dict[str, Labelled] = {}
         self._splits: dict[tuple[int | None, int], Split] = {}
 
     @cached_property
+    def images(self) -> TableImages:
+        """Of a user's own data."""
+        if (options := self.options.for_table) not in self._tables:
+            self._tables[options] = read_own(self.folder, options)
+        return TableImages(self._tables[options], self.options)
+
+    @cached_property
     def _source(self) -> Source:
         if self.own:
-            return _own_source(self.own, self.options)
+            return self.images
         if self.name in ("mnist", "fashion-mnist", "svhn"):
             from moras.data.small_sets import SmallSet
 
@@ -90,7 +90,7 @@ class Dataset:
             return Digits()
         if self.name in IMAGENETS:
             return IMAGENETS[self.name](self.folder, self.options)
-        folders = ClassFolders(self.folder, self.options)
+        folders = class_folders(root := self.folder.resolve(), split_folders(root))
         count = len(folders.classes)
         if count == 0:
             from moras.data.cifar import CifarBatches  # torchvision is slow to import
@@ -98,7 +98,7 @@ class Dataset:
             return CifarBatches(self.name, self.folder)
         if CIFAR_BY_CLASSES.get(count, self.name) != self.name:
             raise InputError(f"{self.folder} holds {count} classes, so it is not {self.name}")
-        return folders
+        return TableImages(folders.finished(), self.options, is_own=False)
 
     @property
     def classes(self) -> list[str]:
@@ -112,22 +112,12 @@ class Dataset:
     @property
     def bit_depth(self) -> int:
         """8 for data without 16-bit files."""
-        return (
-            self._source.sizing.bit_depth
-            if isinstance(self._source, ClassFolders) and self.own
-            else 8
-        )
-
-    @property
-    def has_split_folders(self) -> bool:
-        source = self._source
-        return isinstance(source, OwnFolders) and source.root not in source.folders.values()
+        return self.images.sizing.bit_depth if self.own and self.images.are_files else 8
 
     @property
     def typical_side(self) -> float:
         """The longer one of a user's own images, before they are resized."""
-        source: Any = self._source
-        return float(np.median([max(size) for size in source.sizes]))
+        return float(np.median([max(size) for size in self.images.sizes()]))
 
     @property
     def is_of_photos(self) -> bool:
@@ -136,8 +126,7 @@ class Dataset:
 
     @property
     def photos(self) -> int:
-        source: Any = self._source
-        return int(source.count)
+        return len(next(iter(self.images.rows.values())))
 
     def larger(self, train: Labelled) -> Labelled | None:
         """Copies with more pixels, so that zoomed crops of them are sharp."""
@@ -154,6 +143,7 @@ class Dataset:
         """The same data, read with other options."""
         if (options := replace(self.options, **changes)) not in self._variants:
             self._variants[options] = Dataset(*self._named, **vars(options))
+            self._variants[options]._tables = self._tables
         return self._variants[options]
 
     @property
@@ -167,31 +157,65 @@ class Dataset:
         """As it is stored, before any split is made from it."""
         if not self.has(split):
             raise InputError(f"{self.folder} holds no {split} images of {self.name}")
-        if split not in self._parts and self.own and self.options.near_copies:
-            names = list(filter(self.has, SPELLINGS))
-            parts = with_copies_grouped(list(map(self._read, names)), [self.own, self.options])
-            self._parts = dict(zip(names, parts, strict=True))
-        elif split not in self._parts:
+        if self.own:
+            return self._grouped[0][split]
+        if split not in self._parts:
             self._parts[split] = self._read(split)
         return self._parts[split]
+
+    @property
+    def groups(self) -> Groups | None:
+        """None for built-in data, and under --split-version 1."""
+        return self._grouped[1] if self.own else None
+
+    @cached_property
+    def _grouped(self) -> tuple[dict[str, Labelled], Groups | None]:
+        options = self.options
+        parts = {split: self._read(split) for split in filter(self.has, SPELLINGS)}
+        if options.is_first_version and options.near_copies:
+            grouped = with_copies_grouped([*parts.values()], [self.own, options])
+            parts = dict(zip(parts, grouped, strict=True))
+        if options.is_first_version:
+            return parts, None
+        pairs = np.empty((0, 2), np.uint64)
+        if options.near_copies:
+            pairs = copy_pairs(Sketches.of(*parts.values()))
+        rows = {} if options.group_column == NONE else self.images.table.rows
+        groups = Groups(parts, rows, pairs, sum(not self.has(s) for s in ("val", "test")))
+        return {s: replace(p, groups=groups.copy_numbers(p)) for s, p in parts.items()}, groups
 
     def _read(self, split: str) -> Labelled:
         images, options = self._source.read(split), self.options
         if not isinstance(pixels := images.pixels, Files):
             pixels = resized(pixels, options.sizing) if options.sizing else pixels
             if (pixels := with_channels(pixels, options.channels)) is not images.pixels:
-                images = Labelled.ordered(pixels, images.labels, images.origins)
+                images = Labelled.ordered(pixels, images.labels)
         if not options.classes:
             return images
         numbers = {name: number for number, name in enumerate(options.classes)}
         labels = np.array([numbers.get(name, -1) for name in self.found_classes])[images.labels]
-        kept, self.left_out[split] = images[labels >= 0], int((labels < 0).sum())
-        if not len(kept):
+        self.left_out[split] = int((labels < 0).sum())
+        if (labels < 0).all():
             raise InputError(
                 f"the {split} images are of none of --classes, but of {self.found_classes[0]} "
                 "and the like"
             )
-        return Labelled.ordered(kept.pixels, labels[labels >= 0], kept.origins, kept.hashes)
+        return replace(images, labels=labels)[labels >= 0].in_order()
+
+    def _divided(self, images: Labelled, count: int, spare: int = 0) -> tuple[Labelled, Labelled]:
+        """About `count` images to hold out, and the rest."""
+        if not self.groups:
+            return images[:count], images[count:]
+        held = self.groups.held_out(images, count, spare=spare)
+        if count and not held.any():
+            raise InputError(f"{self.folder} has too few distinct images a class to hold any out")
+        if not (held[:count].all() and held.sum() == count):  # so that prefixes stay stratified
+            return images[held].in_order(), images[~held].in_order()
+        return images[:count], images[count:]
+
+    def without(self, images: Labelled, held: Labelled) -> Labelled:
+        """Less the copies of `held`."""
+        return self.groups.without(images, held) if self.groups else images.without(held)
 
     @property
     def makes_test(self) -> bool:
@@ -199,21 +223,23 @@ class Dataset:
 
     @cached_property
     def test(self) -> Labelled:
-        if not self.makes_test:
-            return self.part("test")
-        images = self.part("train")
-        return images[: min(MAX_TEST_IMAGES, round(HELD_OUT_SHARE * len(images)))]
+        return self._made_test[0] if self.makes_test else self.part("test")
 
     @cached_property
+    def _made_test(self) -> tuple[Labelled, Labelled]:
+        count = min(MAX_TEST_IMAGES, round(HELD_OUT_SHARE * len(self.part("train"))))
+        return self._divided(self.part("train"), count, spare=not self.has("val"))
+
+    @property
     def _unheld(self) -> Labelled:
-        return self.part("train")[len(self.test) :] if self.makes_test else self.part("train")
+        return self._made_test[1] if self.makes_test else self.part("train")
 
     @cached_property
     def _given_val(self) -> Labelled | None:
         return self._without_test(self.part("val")) if self.has("val") else None
 
     def _without_test(self, images: Labelled) -> Labelled:
-        return images.without(self.test) if self.makes_test or self.has("test") else images
+        return self.without(images, self.test) if self.own or self.has("test") else images
 
     @cached_property
     def available(self) -> Labelled:
@@ -228,7 +254,11 @@ class Dataset:
         if self.options.classes and (absent := set(self.classes) - set(self.found_classes)):
             raise InputError(f"--classes names {min(absent)}, which {self.folder} lacks")
         images = self._without_test(self._unheld)
-        return images if self._given_val is None else images.without(self._given_val)
+        images = images if self._given_val is None else self.without(images, self._given_val)
+        if self.groups and (lost := set(range(len(self.classes))) - set(images.labels.tolist())):
+            name = self.classes[min(lost)]
+            raise InputError(f"all training images of the class {name} are also held out")
+        return images
 
     @property
     def max_val_images(self) -> int:
@@ -249,14 +279,14 @@ class Dataset:
     def _split(self, train_images: int | None, val_images: int) -> Split:
         rest, taken = self.available, 0
         if self._given_val is None:
-            val, taken = rest[:val_images], val_images
-            rest = rest[val_images:].without(val)
+            val, rest = self._divided(rest, val_images)
+            rest, taken = self.without(rest, val), len(val)
         elif len(val := self._given_val[:val_images]) < val_images:
             raise InputError(
                 f"{self.folder} has {len(val):,} validation images that are not test images, "
                 f"too few for --val-images {val_images}"
             )
-        if len(rest) < (train_images or 2):
+        if len(rest) < (train_images or 2) or (taken and val_images > len(self.available) - 2):
             raise InputError(
                 f"{self.name} has {len(self.available):,} usable training images, too few for "
                 f"--val-images {val_images} and --train-images {train_images or '2 or more'}"

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -18,6 +18,11 @@ from moras.data.capacity import check_fits
 from moras.errors import InputError
 
 Pixels = NDArray[np.uint8]
+# Pillow cannot read HEIC. It is listed so that such photos are refused, and not silently left out.
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".tif", ".tiff", ".webp", ".avif", ".jp2", ".heic", ".heif"),
+)
 DECODING_THREADS = 8
 ORIENTATION = ExifTags.Base.Orientation
 TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
@@ -84,6 +89,13 @@ def survey(path: str) -> tuple[int, int, int]:
         return (*image.size, bits) if turned else (image.height, image.width, bits)
 
 
+def count_pages(image: Any) -> int:
+    if not str(image).lower().endswith((".tif", ".tiff", ".gif")):
+        return 1
+    with opened(image) as stored:
+        return int(getattr(stored, "n_frames", 1))
+
+
 def _deep_values(image: Image.Image, path: str) -> NDArray[Any] | None:
     """Of a 16-bit file that is not yet loaded."""
     if image.mode[0] == "I":
@@ -139,23 +151,39 @@ def _scaled(values: NDArray[Any], white: int) -> Image.Image:
     return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
 
 
-def decode(path: str, sizing: Sizing | None = None) -> Pixels:
-    """C x H x W."""
+def decoded(path: str, bits: int = 16) -> Pixels:
+    """RGB at its own size, as C x H x W."""
     with opened(path) as stored:
-        bits = sizing.bit_depth if sizing else 16
         deep = _deep_values(stored, path) if bits < 16 and stored.mode == "RGB" else None
         image = in_8_bits(_upright(stored), bits) if deep is None else _scaled(deep, 2**bits - 1)
-        image = image.convert("L" if sizing and sizing.channels == 1 else "RGB")
-    pixels: Pixels = np.asarray(sizing.apply(image) if sizing else image)
-    return np.atleast_3d(pixels).transpose(2, 0, 1)
+        return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+def at_size(pixels: Pixels, sizing: Sizing) -> Pixels:
+    if pixels.shape == (sizing.channels, sizing.height, sizing.width):
+        return pixels
+    image = as_image(pixels).convert("L" if sizing.channels == 1 else "RGB")
+    return np.atleast_3d(np.asarray(sizing.apply(image))).transpose(2, 0, 1)
+
+
+def decode(path: str, sizing: Sizing | None = None) -> Pixels:
+    return at_size(decoded(path, sizing.bit_depth), sizing) if sizing else decoded(path)
 
 
 def decode_all(paths: Sequence[str], sizing: Sizing) -> Pixels:
-    one = partial(decode, sizing=sizing)
-    if math.prod(upright_size(paths[0])) < 128**2:  # they decode faster than threads take turns
-        return np.stack(list(map(one, paths)))
+    size = math.prod(upright_size(paths[0]))
+    return np.stack(in_threads(partial(decode, sizing=sizing), paths, size))
+
+
+def in_threads(work: Callable[[Any], Any], images: Sequence[Any], size: int) -> list[Any]:
+    if size < 128**2:  # they decode faster than threads take turns
+        return list(map(work, images))
     with ThreadPoolExecutor(DECODING_THREADS) as threads:
-        return np.stack(list(threads.map(one, paths)))
+        return list(threads.map(work, images))
 
 
 def resized(pixels: Pixels, sizing: Sizing) -> Pixels:

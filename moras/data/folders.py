@@ -1,155 +1,105 @@
 """Images in a folder for each class, with or without a folder for each split above those."""
 
 import os
-import unicodedata
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
-from moras.data.cache import FileList
-from moras.data.decoding import Sizing, depth_for
-from moras.data.labelled import Labelled
-from moras.data.reading import ReadOptions, distinct_forms, read_files
+from moras.data.decoding import SUFFIXES
+from moras.data.rows import ImageTable, Row, as_text
 from moras.data.split_names import SPELLINGS, split_named, splits_among
 from moras.errors import InputError
-from moras.output import terminal
 
-# Pillow cannot read HEIC. It is listed so that such photos are refused, and not silently left out.
-SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
-    *(".tif", ".tiff", ".webp", ".avif", ".jp2", ".heic", ".heif"),
-)
-DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".parquet")
 NOT_CLASSES = ("images", "unknown", "unlabeled", "unlabelled")
 LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
-MAX_CLASSES, MAX_IMAGES, MAX_DEPTH = 5000, 5_000_000, 16
-
-Listing = dict[str, list[str]]  # the files in each class's folder
+INSPECTION_FILE, MAX_DEPTH = "inspection.html", 16
 
 
-class ClassFolders:
-    def __init__(self, root: Path, options: ReadOptions) -> None:
-        self.root, self.options = root.resolve(), options
-        self.folders = self.split_folders()
-        self._listed: dict[str, tuple[FileList, list[int]]] = {}
-        self.classes = self.find_classes()
-        if (count := len(self.classes)) > MAX_CLASSES:
-            raise InputError(f"{root} holds {count:,} classes; the limit is {MAX_CLASSES:,}")
-
-    def find_classes(self) -> list[str]:
-        first = next(iter(self.folders.values()), None)
-        return sorted({class_name(name) for name in subfolders(first)}) if first else []
-
-    @property
-    def sizes(self) -> set[tuple[int, ...]]:
-        """The distinct heights and widths in the first split."""
-        return {(height, width) for height, width, _ in self._forms[0]}
-
-    @property
-    def count(self) -> int:
-        return len(self._files(next(iter(self.folders)))[1])
-
-    def split_folders(self) -> dict[str, Path]:
-        """A folder named train is a class, not a split, if it holds images and no folders."""
-        found: dict[str, Path] = {}
-        names = subfolders(self.root)
-        hold_classes = all(subfolders(self.root / name) for name in names)
-        for name, split in sorted(splits_among(names, hold_classes=hold_classes).items()):
-            folder = self.root / name
-            if subfolders(folder) and found.setdefault(split, folder) != folder:
-                raise InputError(f"both {found[split]} and {folder} look like the {split} split")
-        return {split: found[split] for split in SPELLINGS if split in found}
-
-    def has(self, split: str) -> bool:
-        return split in self.folders
-
-    def listing(self, split: str) -> Listing:
-        folder = self.folders[split]
-        return {name: image_files(folder / name) for name in subfolders(folder)}
-
-    def _files(self, split: str) -> tuple[FileList, list[int]]:
-        if split in self._listed:
-            return self._listed[split]
-        folder, paths, labels = self.folders[split], [], []
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        for name, files in self.listing(split).items():
-            if class_name(name) not in numbers:
-                first = next(iter(self.folders))
+def class_folders(root: Path, folders: dict[str, Path]) -> ImageTable:
+    """`folders` are the splits'. The folders inside a class's folder are groups."""
+    table = ImageTable(root, {}, used=["the folders' names"] if folders else [])
+    for split, folder in folders.items():
+        names, count = subfolders(folder), len(table.rows)
+        table.classes = table.classes or sorted(set(map(as_text, names)))
+        for name in names:
+            if (label := as_text(name)) not in table.classes:
+                first = next(iter(folders))
                 raise InputError(f"{folder} has the class {name}, which the {first} split lacks")
-            if not files and split == "train":
+            if not (files := image_files(folder / name)) and split == "train":
                 raise InputError(f"{folder / name} holds no images")
-            paths += files
-            labels += [numbers[class_name(name)]] * len(files)
-        if not 0 < len(paths) <= MAX_IMAGES:
-            count = f"over the limit of {MAX_IMAGES:,}" if paths else "no"
-            raise InputError(f"{folder} holds {count} images")
-        return self._listed.setdefault(split, (FileList(folder, paths), labels))
-
-    @cached_property
-    def _forms(self) -> list[list[list[int]]]:
-        """Every split is listed and its headers are read, so that most mistakes show at once."""
-        return list(map(distinct_forms, [self._files(split)[0] for split in self.folders]))
-
-    @cached_property
-    def sizing(self) -> Sizing:
-        forms, options = self._forms, self.options
-        # A size is kept for a model from elsewhere, which is scored on the last split.
-        sizing = options.sizing_for({(h, w) for h, w, _ in forms[-1 if options.keeps_size else 0]})
-        bits = options.bit_depth or depth_for(max(bits for own in forms for *_, bits in own))
-        return replace(sizing, channels=options.channels or 3, bit_depth=bits)
-
-    def read(self, split: str) -> Labelled:
-        return read_files(*self._files(split), self.sizing, self.options.stream)
+            start = len(str(folder / name)) + 1
+            for file in files:
+                inner = file[start:].rpartition(os.sep)[0]
+                groups = {"subfolders": inner, "top subfolders": inner.partition(os.sep)[0]}
+                own = None if folder == root else split
+                table.rows[file] = Row(file, label, own, groups if inner else {})
+        if len(table.rows) == count:
+            raise InputError(f"{folder} holds no images")
+    return table
 
 
-class OwnFolders(ClassFolders):
-    def split_folders(self) -> dict[str, Path]:
-        folders, inside = super().split_folders(), [self.root / n for n in subfolders(self.root)]
-        if not inside:
+def split_folders(root: Path) -> dict[str, Path]:
+    """A folder named train is a class, not a split, if it holds images and no folders."""
+    found: dict[str, Path] = {}
+    names = subfolders(root)
+    hold_classes = all(subfolders(root / name) for name in names)
+    for name, split in sorted(splits_among(names, hold_classes=hold_classes).items()):
+        folder = root / name
+        if subfolders(folder) and found.setdefault(split, folder) != folder:
+            raise InputError(f"both {found[split]} and {folder} look like the {split} split")
+    return {split: found[split] for split in SPELLINGS if split in found}
+
+
+def own_folders(root: Path) -> ImageTable:
+    folders, inside = split_folders(root), [root / name for name in subfolders(root)]
+    if not inside:
+        raise InputError(f"{root} holds no class folders, and no labels file such as labels.csv")
+    if folders:
+        notes = _settle_splits(folders, inside)
+    else:
+        _refuse_splits_among(inside)
+        folders, notes = {"train": root}, _shared_subfolders(inside)
+    for folder in {root, *folders.values()}:
+        if loose := sum(is_image(entry.name) for entry in _visible(folder)):
+            notes.append(f"Leaving out {loose:,} images in {folder} that are in no class")
+    table = class_folders(root, folders)
+    table.notes = sorted(notes)
+    return table
+
+
+def _settle_splits(folders: dict[str, Path], inside: list[Path]) -> list[str]:
+    """Leaves in `folders` those that hold the classes, and returns notes on the others."""
+    others, notes = sorted(filter(image_files, set(inside) - set(folders.values()))), []
+    folders |= {split: _undoubled(folder) for split, folder in folders.items()}
+    if {"train", "test"} <= folders.keys() and _is_unlabelled(folders["test"]):
+        notes.append(f"Leaving out {folders.pop('test')}, whose images have no labels")
+    for other in others:
+        if split_named(other.name) == "test" and "train" in folders and "test" not in folders:
+            notes.append(f"Leaving out {other}, whose images have no labels")
+        elif split_named(other.name) not in (None, *folders):
+            raise InputError(f"{other} holds images, but no folder for each class")
+        elif len(folders) == 1:
+            (split,) = folders.values()
             raise InputError(
-                f"{self.root} holds no class folders, and no labels file such as labels.csv"
+                f"{split} looks like a split, but {other} like a class; rename or move one"
             )
-        if not folders:
-            _refuse_splits_among(inside)
-            _note_shared_subfolders(inside)
-            if loose := sum(entry.name.lower().endswith(SUFFIXES) for entry in _visible(self.root)):
-                terminal.note(f"Leaving out {loose:,} images in {self.root} that are in no class")
-            return {"train": self.root}
-        others = sorted(filter(image_files, set(inside) - set(folders.values())))
-        folders = {split: _undoubled(folder) for split, folder in folders.items()}
-        if {"train", "test"} <= folders.keys() and _is_unlabelled(folders["test"]):
-            terminal.note(f"Leaving out {folders.pop('test')}, whose images have no labels")
-        for other in others:
-            if split_named(other.name) == "test" and "train" in folders and "test" not in folders:
-                terminal.note(f"Leaving out {other}, whose images have no labels")
-                continue
-            if split_named(other.name) not in (None, *folders):
-                raise InputError(f"{other} holds images, but no folder for each class")
-            if len(folders) == 1:
-                (split,) = folders.values()
-                raise InputError(
-                    f"{split} looks like a split, but {other} like a class; rename or move one"
-                )
-            terminal.note(f"Leaving out {other}, which is not a split")
-        return folders
+        else:
+            notes.append(f"Leaving out {other}, which is not a split")
+    return notes
 
 
 def unwrapped(folder: Path) -> Path:
     """An archive often unpacks to a folder that holds nothing but the data's folder."""
     for _ in range(MAX_DEPTH):
         names = subfolders(folder)
-        if len(names) != 1 or split_named(names[0]) or _holds(folder, DATA_SUFFIXES):
+        if len(names) != 1 or split_named(names[0]):
             break
-        inner = folder / names[0]
-        if _holds(inner, SUFFIXES) and not _holds(inner, DATA_SUFFIXES):  # so it is a class
+        files = [entry.name.lower() for entry in _visible(folder / names[0])]
+        has_table = any(name.endswith(TABLE_SUFFIXES) for name in files)
+        if any(map(is_image, files)) and not has_table:  # so it is a class
             break
-        folder = inner
+        folder /= names[0]
     return folder
-
-
-def _holds(folder: Path, suffixes: tuple[str, ...]) -> bool:
-    return any(entry.name.lower().endswith(suffixes) for entry in _visible(folder))
 
 
 def _undoubled(split: Path) -> Path:
@@ -174,19 +124,19 @@ def _refuse_splits_among(classes: list[Path]) -> None:
             )
 
 
-def _note_shared_subfolders(classes: list[Path]) -> None:
+def _shared_subfolders(classes: list[Path]) -> list[str]:
     """Splits under names of their own cannot be told from classes that hold, say, cameras."""
     inner = subfolders(classes[0])
-    if len(inner) > 1 and all(subfolders(folder) == inner for folder in classes[1:5]):
-        terminal.note(
-            f"{classes[0].name} and the folders beside it are taken as the classes, although each "
-            f"holds {inner[0]} and {inner[1]}. If they are splits, name them train, val and test"
-        )
+    if len(inner) < 2 or any(subfolders(folder) != inner for folder in classes[1:5]):
+        return []
+    return [
+        f"{classes[0].name} and the folders beside it are taken as the classes, although each "
+        f"holds {inner[0]} and {inner[1]}. If they are splits, name them train, val and test"
+    ]
 
 
-def class_name(folder_name: str) -> str:
-    """macOS and others spell accents differently, and a name need not be UTF-8 at all."""
-    return unicodedata.normalize("NFC", os.fsencode(folder_name).decode(errors="backslashreplace"))
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
 
 
 def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -196,26 +146,42 @@ def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
 
 
 def subfolders(folder: Path) -> list[str]:
-    """Without results, which land among the classes when a command is run from there."""
-    names = [entry.name for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
-    return [name for name in names if not _holds_results(folder / name)]
+    """Without those of results, or of nothing but tables, which are neither classes nor splits."""
+    inside = (
+        [Path(entry) for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
+    )
+    return [each.name for each in inside if not (_holds_results(each) or _holds_tables(each))]
+
+
+def _holds_tables(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        if any(entry.is_dir() or is_image(entry.name) for entry in entries):
+            return False
+    return any(entry.name.lower().endswith(TABLE_SUFFIXES) for entry in _visible(folder))
 
 
 def _holds_results(folder: Path) -> bool:
-    markers = ("*/run.json", "*/evaluations") if folder.name == "runs" else ()
-    return (folder / "run.json").exists() or any(any(folder.glob(m)) for m in markers)
+    """They land among the classes when a command is run from there."""
+    markers = ("run.json", "evaluations/chunks.jsonl", INSPECTION_FILE)
+    if folder.name == "runs" and any(any(folder.glob(f"*/{name}")) for name in markers):
+        return True
+    return any((folder / name).exists() for name in markers)
 
 
 def _walk(folder: Path | str, depth: int) -> Iterator[str]:
     if depth > MAX_DEPTH:
         raise InputError(f"{folder} is over {MAX_DEPTH} folders deep; is a link going in circles?")
     for entry in _visible(folder):
-        if entry.is_dir():
-            yield from _walk(entry.path, depth + 1)
-        elif entry.name.lower().endswith(SUFFIXES):
+        if not entry.is_dir():
             yield entry.path
+        elif not _holds_results(Path(entry)):
+            yield from _walk(entry.path, depth + 1)
+
+
+def all_files(folder: Path) -> list[str]:
+    """In it and in the folders below."""
+    return list(_walk(folder, 0))
 
 
 def image_files(folder: Path) -> list[str]:
-    """In it and in the folders below."""
-    return list(_walk(folder, 0))
+    return list(filter(is_image, _walk(folder, 0)))

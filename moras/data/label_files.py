@@ -1,208 +1,289 @@
-"""Images whose labels are in a CSV, TSV or JSON Lines file beside them."""
+"""Which of a user's tables, lists and folders give the labels, the splits and the groups."""
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
-from pathlib import Path, PurePath
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
-from moras.data.columns import class_names, is_label_column, label_column, plain
-from moras.data.folders import SUFFIXES, ClassFolders, Listing, class_name, image_files, subfolders
-from moras.data.reading import ReadOptions
-from moras.data.split_names import SPELLINGS, split_named
-from moras.data.tables import MAX_TITLE_LINES, Row, read_rows
+from moras.data.arrays import read_arrays
+from moras.data.columns import Ambiguous, Table, label_candidates
+from moras.data.finding import Finder
+from moras.data.folders import TABLE_SUFFIXES, is_image, own_folders, subfolders, unwrapped
+from moras.data.reading import NONE, TableOptions
+from moras.data.rows import ImageTable, Row, Rows, is_number, label_key
+from moras.data.sources import LABEL_WORDS, Source, add_rows, are_numbered, contradiction
+from moras.data.split_names import split_named, split_within, splits_among
 from moras.errors import InputError
-from moras.output import terminal
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-LABEL_FILE_NAMES = r"metadata|.*labels?|_?(annotations?|classes)|(train|val|test)\w*"
-
-
-class Entry(NamedTuple):
-    split: str
-    file: str
-    label: str
+FIRST_LABEL_FILES = r"metadata|.*labels?|_?(annotations?|classes)|(train|val|test)\w*"
+PREDICTIONS = r"(?i)pred(s?\b|s?_|ict)|submission|results?\b"
+SHARDS = r"(?i)(.*[\W_])?(part|shard|batch|chunk|images)[\W_]?\d+"
+UNREAD_SUFFIXES, MAX_NAMED = (".json", ".xls", ".xlsx", ".ods", ".xml", ".mat", ".npz"), 8
 
 
-class LabelledFiles(ClassFolders):
-    def __init__(self, root: Path, entries: list[Entry], options: ReadOptions) -> None:
-        self.entries, self.names = entries, class_names(entry.label for entry in entries)
-        super().__init__(root, options)
-
-    def split_folders(self) -> dict[str, Path]:
-        present = {entry.split for entry in self.entries}
-        return {split: self.root for split in SPELLINGS if split in present}
-
-    def find_classes(self) -> list[str]:
-        first = self.listing(next(iter(self.folders)))
-        return [name for name in dict.fromkeys(self.names.values()) if name in first]
-
-    def listing(self, split: str) -> Listing:
-        files: Listing = {}
-        for entry in sorted(entry for entry in self.entries if entry.split == split):
-            files.setdefault(self.names[entry.label], []).append(entry.file)
-        return files
+def read_own(place: Path, options: TableOptions) -> ImageTable:
+    reader, wanted = _Reader(place, options), options.classes or ()
+    if place.is_dir() or place.suffix.lower() in TABLE_SUFFIXES:
+        return reader.merged(reader.chosen(reader.sources())).finished(wanted)
+    arrays, classes = read_arrays(place)
+    tables = {x: Table(place, own, range(len(own["image"]))) for x, own in arrays.items()}
+    sources = [Source(t, reader.finder, options, True, x, classes) for x, t in tables.items()]
+    for source in sources:
+        source.fill()
+    table = reader.merged(sources).finished(wanted)
+    if not (classes or all(map(is_number, table.classes))):
+        table.classes.sort()  # as numpy sorts them
+    return table
 
 
-def labelled_files(place: Path, options: ReadOptions) -> LabelledFiles | None:
-    """None where no file has labels, or where those only repeat the folders' names."""
-    root = place if place.is_dir() else place.parent
-    tables = _label_files(root) if place.is_dir() else [place]
-    if not tables:
-        return None
-    index = _Index(root)
-    needed = not place.is_dir() or bool(options.label_column) or not subfolders(root)
-    entries: dict[str, Entry] = {}
-    for table in tables:
-        for entry in _entries(table, index, options.label_column, needed=needed):
-            if entries.setdefault(entry.file, entry) != entry:
-                raise InputError(f"{table} gives {entry.file} a second label or split")
-    folders = (PurePath(os.path.relpath(e.file, root)).parts[:-1] for e in entries.values())
-    repeats_folders = all(
-        entry.label.casefold() in (class_name(part).casefold() for part in parts)
-        and entry.split == (index.split_of(entry.file) or "train")
-        for entry, parts in zip(entries.values(), folders, strict=True)
-    )
-    if place.is_dir() and repeats_folders:
-        return None
-    if not entries:
-        raise InputError(f"{place} labels no images")
-    if unlabelled := len(index.files) - len(entries):
-        terminal.note(f"Leaving out {unlabelled:,} images in {root} that have no label")
-    return LabelledFiles(root, list(entries.values()), options)
+class _Reader:
+    def __init__(self, place: Path, options: TableOptions) -> None:
+        self.is_folder, self.options = place.is_dir(), options
+        self.root = (place if self.is_folder else place.parent).resolve()
+        self.finder, self.inner = Finder(self.root), self.root
+        named = [] if self.is_folder else [place.name]
+        self.given = [
+            self.root / name for name in (*named, *(options.labels or ())) if name != NONE
+        ]
+        self.passed: dict[str, list[str]] = {}  # the files that were passed over, by the reason
+        self.failure: InputError | None = None  # to tell if nothing gives labels
+        self.folders: ImageTable | None = None  # if they can be classes
+        self.columns: list[str] = []
+        with suppress(InputError):
+            if self.is_folder:
+                self.inner = unwrapped(self.root)
+                classes = (found := own_folders(self.inner)).classes
+                are_shards = all(re.fullmatch(SHARDS, name) for name in classes)
+                self.folders = found if len(classes) > 1 and not are_shards else None
 
+    def _pass(self, path: Path, reason: str) -> None:
+        self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
 
-def _label_files(root: Path) -> list[Path]:
-    homes = [root, *(root / name for name in subfolders(root) if split_named(name))]
-    tables = [
-        path
-        for home in homes
-        for path in sorted(home.iterdir())
-        if path.suffix.lower() in TABLE_SUFFIXES and path.name[0] not in ".~" and path.is_file()
-    ]
-    named = [path for path in tables if re.fullmatch(LABEL_FILE_NAMES, path.stem.lower())]
-    # Beside class folders, a table of another name may be anything, such as predictions.
-    return named or ([] if len(subfolders(root)) > 1 else tables)
+    @contextmanager
+    def _reading(self, path: Path, *, is_needed: bool) -> Iterator[None]:
+        """A table that may be anything is passed over if it makes no sense."""
+        try:
+            yield
+        except InputError as error:
+            if path in self.given or (is_needed and not self.options.labels):
+                raise
+            self.failure = error if isinstance(error, Ambiguous) else self.failure or error
+            self._pass(path, str(error).replace(str(path), "it"))
 
+    def _paths(self) -> Iterator[tuple[Path, bool]]:
+        """The tables, each with whether it has the name and the place of a labels file."""
+        yield from ((path, True) for path in dict.fromkeys(self.given))
+        files = self.finder.files if self.is_folder else []
+        for path in (Path(file) for file in files if not is_image(file)):
+            kind, stem = path.suffix.lower(), path.stem
+            if path in self.given or re.match("(?i)~|readme|licen[cs]e", stem):
+                continue
+            is_home = self.inner.is_relative_to(path.parent) or split_named(path.parent.name)
+            rest = re.sub(LABEL_WORDS, "", stem)
+            is_named = kind != ".txt" and (not rest or split_named(rest))
+            if is_first := self.options.is_first_version and kind != ".parquet":
+                is_named = kind != ".txt" and re.fullmatch(FIRST_LABEL_FILES, stem.lower())
+            if kind in UNREAD_SUFFIXES or (kind == ".txt" and self.finder.find(stem, path)):
+                self._pass(path, "moras does not read such files in a folder")
+            elif kind in TABLE_SUFFIXES and re.search(PREDICTIONS, stem):
+                self._pass(path, "the name is one for predictions; see --labels")
+            elif is_first and not (is_named and is_home) and (self.folders or kind == ".txt"):
+                continue
+            elif kind in TABLE_SUFFIXES:
+                yield path, bool(is_named and (is_home or kind == ".parquet"))
 
-class _Index:
-    """Finds an image by the end of its path, with or without its extension, in any letter case."""
+    def sources(self) -> list[Source]:
+        opened, filled = [], []
+        for path, is_named in self._paths():
+            with self._reading(path, is_needed=is_named and _is_of_labels(path)):
+                opened.append(
+                    Source(Table.read(path, self.finder), self.finder, self.options, is_named)
+                )
+                self.columns += opened[-1].names
+        absent = [
+            n
+            for n in self.options.inherited
+            if getattr(self.options, n) not in (NONE, *self.columns)
+        ]
+        self.options = replace(self.options, **dict.fromkeys(absent))
+        for source in opened:
+            source.options = self.options
+            is_meant = source.is_named or split_within(source.path.stem)
+            is_few = not is_meant and 2 * len(source.images) < len(self.finder.images)
+            if source.is_own_output and source.path not in self.given:
+                self._pass(source.path, "it is moras's own output")
+            elif is_few and is_number(str(source.images[0])) and (self.folders or len(opened) > 1):
+                self._pass(source.path, "its few numbers may mean anything; see --labels")
+            else:
+                filled.append(source)
+        wanted = self.options.label_column
+        sure = [source for source in filled if all(label_candidates(source.table, wanted))]
+        for source in list(filled):
+            path = source.path
+            # A competition's table of its test images lacks the column of labels.
+            is_narrower = any({*source.names} < {*other.names} for other in filled)
+            is_outranked = self.folders or any(s.is_named >= source.is_named for s in sure)
+            may_guess = (
+                path in self.given or (source.is_named and _is_of_labels(path))
+            ) or not is_outranked
+            filled.remove(source)
+            with self._reading(
+                path, is_needed=source.is_named or source in sure or bool(split_within(path.stem))
+            ):
+                source.fill(
+                    with_labels=path in self.given or not self.options.labels,
+                    may_guess=may_guess and not (is_narrower and split_within(path.stem) == "test"),
+                )
+                filled.append(source)
+        return filled
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.files = root, image_files(root)
-        self.by_name: dict[str, list[str]] = {}
-        for file in self.files:
-            name = class_name(PurePath(file).name).casefold()
-            for spelling in (name, name.rpartition(".")[0]):
-                self.by_name.setdefault(spelling, []).append(file)
+    def chosen(self, sources: list[Source]) -> list[Source]:
+        """Those to use. It refuses if two of them, or one and the folders, contradict each other."""
+        given = [source for source in sources if source.path in self.given]
+        labelling = [source for source in sources if source.gives("label")]
+        if not (labelling or self.folders):
+            self._check_columns(sources)
+            if sources and self.options.labels != (NONE,):
+                raise InputError(f"{sources[0].path} has no column that could hold the labels")
+            if self.failure and not self.options.labels and len(subfolders(self.inner)) < 2:
+                raise self.failure
+            self.folders = own_folders(self.inner)  # which may name the mistake
+        base = given or [s for s in labelling if s.is_named] or ([] if self.folders else labelling)
+        known = {*(self.folders.rows if self.folders else ())}.union(*(s.rows for s in base))
+        has_splits = any(source.gives("split") for source in given)
+        wants_lists = not (
+            has_splits or self.options.split_column or (base and self.options.is_first_version)
+        )
+        chosen = list(base)
+        for source in (source for source in sources if source not in base):
+            shared = {origin: row for origin, row in source.rows.items() if origin in known}
+            if not source.gives("split"):
+                source.rows = shared
+            is_asked = self.options.split_column and "split" in source.table.parts
+            is_wanted = wants_lists or is_asked or not source.gives("split")
+            if is_wanted and (shared or source.gives("label")):
+                chosen.append(source)
+            else:
+                self._pass(source.path, "other sources give the labels and splits; see --labels")
+        self._check_agreement(chosen, with_folders=not base)
+        return chosen
 
-    def find(self, text: str, table: Path) -> list[str]:
-        *folders, name = class_name(text).replace("\\", "/").removeprefix("./").split("/")
-        found = self.by_name.get(name.casefold(), [])
-        split = _split_of(table.stem)
-        for fits in (
-            lambda file: PurePath(file) == table.parent.joinpath(*folders, name),
-            lambda file: (
-                [p.casefold() for p in PurePath(file).parent.parts[-len(folders) :]]
-                == [folder.casefold() for folder in folders]
-            ),
-            lambda file: PurePath(file).is_relative_to(table.parent),
-            lambda file: self.split_of(file) == split,
-        ):
-            found = found if len(found) < 2 else list(filter(fits, found)) or found
+    def _check_agreement(self, sources: list[Source], *, with_folders: bool) -> None:
+        def flags(first: Source) -> str:
+            kept = [first]
+            for other in sources:
+                if other not in kept and not any(contradiction(other.rows, k.rows) for k in kept):
+                    kept.append(other)
+            return " ".join(f"--labels {shlex.quote(str(each.path))}" for each in kept)
+
+        stored = [source for source in sources if source.holds_images]
+        if len({s.path.parent for s in stored if split_within(s.path.stem) == "train"}) > 1:
+            raise InputError(f"{self.root} holds several data sets; give one's folder")
+        rows: Rows = {}
+        for source in sources:
+            if origin := contradiction(source.rows, rows):
+                rival = next(other for other in sources if contradiction(source.rows, other.rows))
+                raise InputError(
+                    f"{rival.path} and {source.path} differ in the label or the split of {origin}; "
+                    f"give {flags(rival)} or {flags(source)}"
+                )
+            add_rows(source.rows, rows)
+        folders = self.folders.rows if self.folders and with_folders else {}
+        if not (origin := contradiction(rows, folders, in_splits=False)):
+            return
+        if not are_numbered(rows, folders):
+            rival = next(s for s in sources if contradiction(s.rows, folders, in_splits=False))
+            raise InputError(
+                f"{rival.path} and the folders differ in the label of {origin}; "
+                f"give {flags(rival)} or --labels none"
+            )
+        for source in sources:
+            source.table.parts.pop("label", None)
+            source.rows = {origin: replace(row, label="") for origin, row in source.rows.items()}
+
+    def _check_columns(self, sources: list[Source]) -> None:
+        for part in ("image", "label", "split", "group"):
+            wanted = getattr(self.options, f"{part}_column")
+            is_free = wanted in (None, NONE) or f"{part}_column" in self.options.inherited
+            taken = (source.table.parts.get(part, "") for source in sources)
+            if not is_free and not any(
+                own and (part != "image" or label_key(own) == label_key(wanted)) for own in taken
+            ):
+                there = (
+                    f"; choose from {_some([*dict.fromkeys(self.columns)])}" if self.columns else ""
+                )
+                raise InputError(f"no table in {self.root} has the --{part}-column {wanted}{there}")
+
+    def merged(self, sources: list[Source]) -> ImageTable:
+        self._check_columns(sources)
+        table, rows, folders = ImageTable(self.root, {}), dict[str, Row](), self.folders
+        for source in sources:
+            add_rows(source.rows, rows)
+            table.classes += [name for name in source.classes if name not in table.classes]
+            name, parts = os.path.relpath(source.path, self.root), source.table.parts
+            table.used.append(f"{name} ({', '.join(f'{p}: {c}' for p, c in parts.items())})")
+            if unused := list(source.table.columns):
+                flags = "--label-column, --split-column and --group-column"
+                table.notes.append(
+                    f"Not using the column(s) {_some(unused)} of {name}; see {flags}"
+                )
+        # Where a table says which images are for training, others may be meant for testing.
+        lists_training = any(row.split == "train" for row in rows.values())
+        is_chosen = any(
+            s.gives("label") and (s.holds_images or s.path in self.given) for s in sources
+        )
+        if folders and not (is_chosen or contradiction(rows, folders.rows, in_splits=False)):
+            table.used, table.notes = folders.used + table.used, folders.notes + table.notes
+            table.classes, by_folder = folders.classes, folders.rows
+            rows = {o: row for o, row in rows.items() if row.label or o in folders.rows}
+        else:
+            table.notes += ["Not using the folders' names as labels; see --labels"] * bool(folders)
+            by_folder = self._along_paths(rows)
+        held = {origin for origin, row in by_folder.items() if row.split in ("val", "test")}
+        for source in () if self.options.split_column else sources:
+            is_trained = any(source.rows[o].split == "train" for o in held & source.rows.keys())
+            if is_trained and (name := source.table.parts.get("split", "split")).lower() != "split":
+                source.table.refuse("split", [name, NONE])
+        add_rows(by_folder, rows)
+        is_strict = lists_training and not self.options.is_first_version
+        table.rows = {o: r for o, r in rows.items() if r.split or not (is_strict and r.label)}
+        if count := len(rows) - len(table.rows):
+            table.notes.append(f"Leaving out {count:,} images that are in none of your splits")
+        table.notes += [f"Not using {_some(names)}: {why}" for why, names in self.passed.items()]
+        return table
+
+    def _along_paths(self, rows: Rows) -> Rows:
+        """Where tables give the labels, a folder on an image's path may still give its split."""
+        splits_in = cache(lambda folder: splits_among(subfolders(folder)))
+
+        @cache
+        def split_of(folder: str, label: str) -> str | None:
+            if self.root not in (path := Path(folder)).parents:
+                return None
+            is_deep = self.options.is_first_version and path.parent != self.inner
+            own = None if is_deep or label_key(path.name) == label_key(label) else path.name
+            return split_of(str(path.parent), label) or splits_in(path.parent).get(own)
+
+        found = {origin: Row(origin) for origin in self.finder.images} if self.is_folder else {}
+        for origin, row in rows.items():
+            inside = self.folders.rows.get(origin) if self.folders else None
+            groups = (
+                inside.groups if inside and label_key(inside.label) == label_key(row.label) else {}
+            )
+            found[origin] = Row(
+                row.image, "", split_of(origin.rpartition(os.sep)[0], row.label), groups
+            )
         return found
 
-    def split_of(self, file: str) -> str | None:
-        *folders, _ = PurePath(file).relative_to(self.root).parts
-        return split_named(folders[0]) if folders else None
+
+def _is_of_labels(path: Path) -> bool:
+    return "label" in path.stem.lower()
 
 
-def _split_of(name: str) -> str | None:
-    return split_named(name) or split_named(re.sub("(?i)[-_ ]?(labels?|metadata)[-_ ]?", "", name))
-
-
-def _below_title(rows: list[Row], table: Path, index: _Index, wanted: str | None) -> list[Row]:
-    """The header is the last row that names a label column before any row names an image."""
-    start = 0
-    for place, (_, cells) in enumerate(rows[:MAX_TITLE_LINES]):
-        if any(cell.lower().endswith(SUFFIXES) or index.find(cell, table) for cell in cells):
-            break
-        if any(is_label_column(cell, wanted) for cell in cells):
-            start = place
-    return rows[start:]
-
-
-def _entries(table: Path, index: _Index, wanted: str | None, *, needed: bool) -> Iterator[Entry]:
-    all_rows = _below_title(read_rows(table), table, index, wanted) or [(0, [])]
-    (_, header), *rows = all_rows
-    filled = [cell for cell in header if cell]
-    if len(filled) == 2 and index.find(filled[0], table):  # it has no header
-        header = [
-            {0: "file"}.get(place - header.index(filled[0]), "label") if cell else ""
-            for place, cell in enumerate(header)
-        ]
-        rows = all_rows
-    # Unnamed columns get different numbers of spaces, so that they stay apart.
-    header = [name or " " * place for place, name in enumerate(header)]
-    records = [(number, dict(zip(header, cells, strict=False))) for number, cells in rows]
-    file_column = _file_column(table, index, [record for _, record in records[:50]])
-    others = [name for name in header if name != file_column and plain(name) not in ("", "split")]
-    if not needed and (file_column is None or not others):  # such as a list of the test images
-        return
-    if file_column is None:  # its name may be empty, as pandas leaves an index's
-        raise InputError(f"no column of {table} names the images in {index.root}")
-    is_known = any(map(is_label_column, others))
-    if not (needed or is_known) and _has_class_folders(index):
-        terminal.note(f"The folders give the classes; to use {table}, give --label-column")
-        return
-    has_labels = any(is_label_column(name, wanted) for name in others)
-    if (
-        _split_of(table.stem) == "test"
-        and not has_labels
-        and (wanted or _has_wider_partner(table, header))
-    ):
-        return  # a competition's list of its test images
-    column = label_column(others, wanted, table)
-    split_column = next((name for name in header if plain(name) == "split"), "")
-    for number, record in records:
-        where, name = f"line {number} of {table}", record.get(file_column, "")
-        if not (label := class_name(record.get(column, ""))):
-            continue  # the caller counts the images without a label
-        if len(found := index.find(name, table)) != 1:
-            fault = f"could be {found[0]} or {found[1]}" if found else "is no image there"
-            raise InputError(f"{where} names {name!r}, which {fault}")
-        if split_column and not split_named(record.get(split_column, "")):
-            raise InputError(
-                f"{where} has the split {record.get(split_column)!r}, not train, val or test"
-            )
-        split = split_named(record[split_column]) if split_column else _split_of(table.stem)
-        yield Entry(split or index.split_of(found[0]) or "train", found[0], label)
-
-
-def _file_column(table: Path, index: _Index, records: list[dict[str, str]]) -> str | None:
-    """The one whose cells name the most images. A row's number may match a file's name too."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    found = {
-        name: [index.find(record.get(name, ""), table) for record in records] for name in names
-    }
-
-    def evidence(name: str) -> tuple[int, int]:
-        with_suffix = sum(record.get(name, "").lower().endswith(SUFFIXES) for record in records)
-        return len({files[0] for files in found[name] if files}), with_suffix
-
-    most = max(map(evidence, names), default=(0, 0))
-    best = [name for name in names if evidence(name) == most and most[0]]
-    if rivals := [name for name in best if found[name] != found[best[0]]]:
-        raise InputError(f"in {table}, both {best[0]!r} and {rivals[0]!r} could name the images")
-    return next(iter(best), None)
-
-
-def _has_wider_partner(table: Path, header: list[str]) -> bool:
-    partners = (path for path in _label_files(table.parent) if _split_of(path.stem) == "train")
-    return any(set(header) < set(rows[0][1]) for path in partners if (rows := read_rows(path)))
-
-
-def _has_class_folders(index: _Index) -> bool:
-    names = subfolders(index.root)
-    splits = [name for name in names if split_named(name)]
-    return len(subfolders(index.root / splits[0]) if splits else names) > 1
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(names[:MAX_NAMED]) + more

@@ -3,63 +3,69 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch.nn import functional as F
 
-from moras.data.decoding import Files, Pixels
+from moras.data.decoding import Files, Pixels, as_image
 
 MAX_VALUES_SAMPLED = 8_000_000
+SKETCH_SIDE, COLOUR_SIDE = 16, 2
+SKETCH_VALUES = SKETCH_SIDE**2 + 3 * COLOUR_SIDE**2
 
 
-def pixel_hashes(pixels: Pixels) -> NDArray[np.uint64]:
-    digests = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels)
-    return np.frombuffer(b"".join(digests), "<u8")
+def pixel_hash(image: Pixels) -> int:
+    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest(), "little")
+
+
+def sketch(image: Pixels) -> NDArray[np.uint8]:
+    """A thumbnail. Its colour is coarser than its brightness, since JPEG keeps less of colour."""
+    small = as_image(image).resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.HAMMING)
+    colours = small.reduce(SKETCH_SIDE // COLOUR_SIDE).convert("RGB")
+    return np.frombuffer(small.convert("L").tobytes() + colours.tobytes(), np.uint8)
 
 
 @dataclass(frozen=True)
 class Labelled:
     pixels: Pixels | Files  # N x C x H x W
     labels: NDArray[np.int64]
-    hashes: NDArray[np.uint64]  # of each image's pixels
+    hashes: NDArray[np.uint64]  # that name the images; of a user's own, at their own size
+    digests: NDArray[np.uint64]  # of each image's pixels at the working size
     origins: NDArray[np.bytes_]  # each image's file or place in an array, if it has one
     groups: NDArray[np.uint64]  # the same for copies of one image
+    sketches: NDArray[np.uint8] | None = None  # of a user's own images, from their own size
 
     @classmethod
-    def ordered(
-        cls,
-        pixels: Pixels | Files,
-        labels: NDArray[np.int64],
-        origins: NDArray[np.bytes_] | None = None,
-        hashes: NDArray[np.uint64] | None = None,
-        groups: NDArray[np.uint64] | None = None,
-    ) -> "Labelled":
+    def ordered(cls, pixels: Pixels, labels: NDArray[np.int64]) -> "Labelled":
+        hashes = np.fromiter(map(pixel_hash, pixels), np.uint64)
+        return cls(pixels, labels, hashes, hashes, np.zeros(len(labels), "S1"), hashes).in_order()
+
+    def in_order(self) -> "Labelled":
+        return self[self.order()]
+
+    def order(self) -> NDArray[np.int64]:
         """Shuffles by hash, then deals the classes out so that every prefix is stratified.
 
         File names, file order and format therefore never change a split or a result.
         """
-        hashes = pixel_hashes(np.asarray(pixels)) if hashes is None else hashes
-        groups = hashes if groups is None else groups
-        by_class = np.lexsort((hashes, groups, labels))  # copies are neighbours in their class
-        sorted_labels, counts = labels[by_class], np.bincount(labels)
-        rank = np.arange(len(labels)) - (counts.cumsum() - counts)[sorted_labels]
-        order = by_class[np.argsort((rank + 0.5) / counts[sorted_labels], kind="stable")]
-        origins = np.zeros(len(labels), "S1") if origins is None else origins
-        return cls(pixels, labels, hashes, origins, groups)[order]
+        by_class = np.lexsort((self.hashes, self.groups, self.labels))  # copies are neighbours
+        labels, counts = self.labels[by_class], np.bincount(self.labels)
+        rank = np.arange(len(labels)) - (counts.cumsum() - counts)[labels]
+        return by_class[np.argsort((rank + 0.5) / counts[labels], kind="stable")]
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> "Labelled":
-        pixels = self.pixels[rows]
-        pixels = pixels if isinstance(pixels, Files) else np.ascontiguousarray(pixels)
-        return Labelled(
-            pixels, self.labels[rows], self.hashes[rows], self.origins[rows], self.groups[rows]
-        )
+        own = {name: each[rows] for name, each in vars(self).items() if each is not None}
+        if not isinstance(own["pixels"], Files):
+            own["pixels"] = np.ascontiguousarray(own["pixels"])
+        return replace(self, **own)
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -81,7 +87,7 @@ class Labelled:
         return [f"h{digest:016x}" for digest in self.hashes.tolist()]
 
     def fingerprint(self) -> str:
-        content = self.hashes.tobytes() + self.labels.astype("<i8").tobytes()
+        content = self.digests.tobytes() + self.labels.astype("<i8").tobytes()
         return hashlib.blake2b(content, digest_size=8).hexdigest()
 
     def thumbnails(self, side: int) -> NDArray[np.float32]:

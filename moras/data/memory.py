@@ -1,8 +1,10 @@
-"""Images from Python objects. They are stored as an .npz file, so that the run can be continued,
-and its models evaluated, like any other."""
+"""Images from Python objects. They are stored as an .npz or a Parquet file, so that the run can be
+continued, and its models evaluated, like any other."""
 
 import hashlib
 import io
+import json
+import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,37 +17,33 @@ from PIL import Image
 
 from fpbetter.runtime import seeded
 from moras.data.arrays import as_labels, as_pixels
-from moras.data.columns import LABEL_COLUMNS, PIXEL_COLUMNS, plain
-from moras.data.decoding import in_8_bits
+from moras.data.columns import IMAGE_NAMES, LABEL_NAMES, is_named
+from moras.data.decoding import as_image, in_8_bits
+from moras.data.folders import is_image
 from moras.data.split_names import split_named
+from moras.data.tables import as_cell
 from moras.errors import InputError, one_line
-from moras.output import terminal
 from moras.storage.files import write_bytes
 from moras.storage.folder import RUNS
 
 
-def stored_as_npz(data: Any) -> Path:
+def stored_as_file(data: Any) -> Path:
     splits = _by_split(data)
     names = splits.pop("classes", None)
     if isinstance(names, Mapping):
         raise InputError("classes is a list of names, in the order of the labels 0, 1, 2 and so on")
     if not splits or splits.keys() - {"train", "val", "test"}:
         raise InputError(f"a data set's keys are train, val, test and classes, not {list(data)}")
-    arrays, digest = {}, hashlib.blake2b(digest_size=5)
     for split, part in splits.items():
         own = _classes_of(part)
         if names is not None and own is not None and list(own) != list(names):
             raise InputError(f"the {split} Dataset has other classes than the rest")
         names = own if names is None else names
-        images, labels = _arrays(part, split)
-        if (
-            split == "test"
-            and len(splits) > 1
-            and labels.dtype.kind == "i"
-            and (labels == -1).all()
-        ):
-            terminal.note("Leaving out the test split, which has no labels")
-            continue
+    parts = {split: _items(part, split) for split, part in splits.items()}
+    if any(isinstance(part, list) for part in parts.values()):
+        return _stored_as_parquet(parts, names)
+    arrays, digest = {}, hashlib.blake2b(digest_size=5)
+    for split, (images, labels) in parts.items():
         pixels = arrays[f"x_{split}"] = as_pixels(images, f"the array of {split} images")
         arrays[f"y_{split}"] = np.array(
             as_labels(labels, f"the array of {split} labels", len(pixels))
@@ -70,40 +68,95 @@ def _by_split(data: Any) -> dict[str, Any]:
     return {"train": data}
 
 
+def _stored_as_parquet(parts: dict[str, Any], names: Any) -> Path:
+    import pyarrow  # slow to import
+    from pyarrow import parquet
+
+    if not all(isinstance(rows, list) for rows in parts.values()):
+        raise InputError("the splits' rows differ in their form; give all of them the same keys")
+    has_splits = [*parts] != ["train"]
+    rows = [row | ({"split": s} if has_splits else {}) for s, own in parts.items() for row in own]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    table = pyarrow.table({key: [row.get(key) for row in rows] for key in keys})
+    if names is not None:
+        features = {
+            key: {"names": [*map(str, names)]} for key in keys if is_named(key, LABEL_NAMES)
+        }
+        about = json.dumps({"info": {"features": features}})
+        table = table.replace_schema_metadata({"huggingface": about})
+    parquet.write_table(table, content := io.BytesIO())
+    path = (
+        RUNS
+        / "data"
+        / f"table-{hashlib.blake2b(content.getvalue(), digest_size=5).hexdigest()}.parquet"
+    )
+    write_bytes(path, content.getvalue())
+    return path
+
+
 def _classes_of(part: Any) -> Any:
     if isinstance(features := getattr(part, "features", None), Mapping):  # Hugging Face's
-        return getattr(features[_keys(list(features))[1]], "names", None)
+        own = (f for key, f in features.items() if is_named(key, LABEL_NAMES))
+        return getattr(next(own, None), "names", None)
     is_subset = isinstance(part, torch.utils.data.Subset)
-    return _classes_of(part.dataset) if is_subset else getattr(part, "classes", None)
+    classes = _classes_of(part.dataset) if is_subset else getattr(part, "classes", None)
+    return None if hasattr(part, "iloc") else classes  # a DataFrame's would be a column
 
 
-def _keys(names: list[str]) -> tuple[str, str]:
-    """Of the image and the label in a row that is a dict."""
-    images = [name for name in names if plain(name) in PIXEL_COLUMNS]
-    labels = [name for name in names if plain(name) in LABEL_COLUMNS]
-    if not images or len(labels) != 1:
-        raise InputError(f"a row needs the keys image and label, but has {', '.join(names)}")
-    return images[0], labels[0]
+def _item(row: Any) -> Any:
+    """An image and its label or, of a row that says more, its cells."""
+    if isinstance(row, Mapping):
+        keys = [k for n in (IMAGE_NAMES, LABEL_NAMES) for k in row if is_named(str(k), n)]
+        if not len(keys) == len(row) == 2 or isinstance(row[keys[0]], str | os.PathLike):
+            return _cells(row)
+        row = [row[key] for key in keys]
+    if isinstance(row[0], str | os.PathLike):
+        return _cells({"image": row[0], "label": row[1]})
+    return image_array(row[0]), _numpy(row[1])
 
 
-def _pair(row: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    image, label = (row[key] for key in _keys(list(row))) if isinstance(row, Mapping) else row[:2]
-    return image_array(image), _numpy(label)
+def _cells(row: Mapping[Any, Any]) -> dict[str, bytes | str | None]:
+    return {str(key): _cell(value) for key, value in row.items()}
+
+
+def _cell(value: Any) -> bytes | str | None:
+    value = (
+        (value["bytes"] or value["path"]) if isinstance(value, dict) and "bytes" in value else value
+    )
+    if isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 1:
+        as_image(as_pixels(image_array(value)[None], "an image")[0]).save(
+            file := io.BytesIO(), "PNG"
+        )
+        return file.getvalue()
+    if isinstance(value, bytes):
+        return value
+    text = as_cell(value.tolist() if hasattr(value, "tolist") else value)
+    return (
+        str(Path(text).expanduser().absolute())
+        if is_image(text) and os.path.exists(text)
+        else text or None
+    )
 
 
 def _numpy(value: Any) -> NDArray[Any]:
     return value.numpy(force=True) if torch.is_tensor(value) else np.asarray(value)
 
 
-def _arrays(part: Any, split: str) -> tuple[NDArray[Any], NDArray[Any]]:
+def _items(part: Any, split: str) -> Any:
+    """Arrays of the images and the labels, or else a list of rows."""
     try:
+        if hasattr(part, "iloc"):  # a DataFrame, whose index may hold the files' names
+            frame = part.reset_index(drop=part.index.dtype.kind in "iu").astype(object)
+            return list(map(_cells, frame.where(frame.notna(), None).to_dict("records")))
         if isinstance(part, tuple | list) and len(part) == 2:
             return _numpy(part[0]), _numpy(part[1])
         # Seeded, so that a Dataset with random transforms gives the same images when run again.
         with seeded(0, torch.device("cpu")):
             is_indexed = not isinstance(part, torch.utils.data.IterableDataset)
             items = (part[i] for i in range(len(part))) if is_indexed else part
-            pairs = list(map(_pair, items))
+            pairs = list(map(_item, items))
+        if isinstance(pairs[0], dict):
+            return pairs
         if len({image.shape for image, _ in pairs}) > 1:
             raise ValueError(
                 "its images differ in size; resize them, or save them as files or Parquet"

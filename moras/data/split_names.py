@@ -38,3 +38,24 @@ def splits_among(names: Sequence[str], *, hold_classes: bool = False) -> dict[st
     groups = [everyone] if hold_classes and len(everyone) == len(names) else alike.values()
     found = {n: s for group in groups if len({*group.values()}) > 1 for n, s in group.items()}
     return found | {name: own for name in names if (own := split_named(name))}
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def split_within(name: str) -> str | None:
+    """The one split that a table's or a column's name mentions, as testlist01 and is_valid do."""
+    endings = "(set|list|data|labels?|images|imgs|split|files)?"
+    found = [
+        split
+        for split, spelling in OTHER_SPELLINGS.items()
+        if any(re.fullmatch(f"(is)?({spelling}){endings}", word) for word in words(name))
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def split_value(cell: str) -> str | None:
+    """A competition's public test images are for choosing, and its private ones for testing."""
+    own = {"publictest": "val", "privatetest": "test"}.get("".join(words(cell)))
+    return own or split_named(cell) or (split_within(cell) if len(words(cell)) == 1 else None)

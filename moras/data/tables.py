@@ -1,55 +1,79 @@
-"""The cells of a CSV, TSV or JSON Lines file, however a spreadsheet saved it."""
+"""The cells of a CSV, TSV, JSON Lines or text file, however a spreadsheet saved it."""
 
 import csv
 import io
 import json
+import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
+from charset_normalizer import from_bytes
+
+from moras.data.decoding import SUFFIXES
 from moras.errors import InputError
 
 MAX_BYTES, MAX_TITLE_LINES = 500_000_000, 100
-SEPARATORS = ",;\t"
-Row = tuple[int, list[str]]  # with the number of its line
+SEPARATORS, ENCODINGS = ",;\t", ["utf_8", "utf_16", "cp1252"]
+LISTED_IMAGE = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?:\s+(.*))?", re.I)
+Line = tuple[int, list[str]]  # its number, and its cells
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Line]:
     """Without empty rows. JSON Lines get their keys as a first row."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES // 10**6} MB")
-        text = path.read_text(encoding="utf-8-sig")
-        rows = _json_rows(text) if path.suffix.lower() == ".jsonl" else _csv_rows(text)
+        decoded = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100).best()
+        if decoded is None:
+            raise ValueError("it is not text; save it as CSV UTF-8")
+        text, kind = re.sub(r"\r\n?", "\n", str(decoded)), path.suffix.lower()
+        rows = _json_rows(text) if kind == ".jsonl" else _csv_rows(text, is_list=kind == ".txt")
     except OSError as error:
         raise InputError(f"cannot read the table {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not text in UTF-8; save it as CSV UTF-8") from None
     except (csv.Error, ValueError) as error:
-        raise InputError(f"cannot read the table {path}: {error}") from None
-    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in rows)
+        raise InputError(f"cannot read the table {path}: {str(error).strip()}") from None
+    stripped = ((number, list(map(str.strip, cells))) for number, cells in rows)
     return [(number, cells) for number, cells in stripped if any(cells)]
 
 
-def _csv_rows(text: str) -> list[Row]:
+def _csv_rows(text: str, *, is_list: bool) -> list[Line]:
     """Lines of one cell above the table are a title, or Excel's `sep=;`."""
-    lines = text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
+    import pandas  # slow to import
 
-    def widths(separator: str) -> list[int]:
-        rows = (next(csv.reader([line], delimiter=separator), []) for line in lines)
-        return [len(cells) if any(map(str.strip, cells[1:])) else 0 for cells in rows]
+    lines = text.split("\n")
+    top = {sep: [_cells(line, sep) for line in lines[:MAX_TITLE_LINES]] for sep in SEPARATORS}
 
     def evidence(separator: str) -> tuple[int, int]:
         """The true one splits many lines alike. One in a title or in remarks splits fewer."""
-        counts = Counter(filter(None, widths(separator)))
+        counts = Counter(len(cells) for cells in top[separator] if any(map(str.strip, cells[1:])))
         return max(((count, width) for width, count in counts.items()), default=(0, 0))
 
     separator = max(SEPARATORS, key=evidence)
-    start = next((number for number, width in enumerate(widths(separator)) if width), 0)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    return [(reader.line_num, cells) for cells in reader if reader.line_num > start]
+    if is_list and evidence(separator)[0] < 0.9 * sum(map(bool, lines[:MAX_TITLE_LINES])) - 2:
+        found = ((line, LISTED_IMAGE.fullmatch(line.strip())) for line in lines)
+        return list(enumerate((list(m.groups("")) if m else s.split() for s, m in found), 1))
+    start = next((n for n, cells in enumerate(top[separator]) if "".join(cells[1:]).strip()), 0)
+    frame = pandas.read_csv(
+        io.StringIO("\n".join(lines[start:])),
+        sep=separator,
+        names=range(1 + max(line.count(separator) for line in lines)),
+        dtype=object,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    # pandas pads the rows, but a row with more cells than its header must show.
+    rows = zip(frame.to_numpy().tolist(), lines[start:], strict=False)
+    cut = (c if any(c[(n := line.count(separator) + 1) :]) else c[:n] for c, line in rows)
+    return list(enumerate(cut, start + 1))
 
 
-def _json_rows(text: str) -> list[Row]:
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def _json_rows(text: str) -> list[Line]:
     records = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
@@ -57,7 +81,13 @@ def _json_rows(text: str) -> list[Row]:
         except (json.JSONDecodeError, TypeError):
             raise ValueError(f"line {number} is not one JSON object") from None
     keys = list(dict.fromkeys(key for _, record in records for key in record))
-    return [(0, keys)] + [
-        (number, ["" if record.get(key) is None else str(record[key]) for key in keys])
-        for number, record in records
-    ]
+    return [(0, keys)] + [(n, [as_cell(record.get(key)) for key in keys]) for n, record in records]
+
+
+def as_cell(value: Any) -> str:
+    """A value of JSON, Parquet or pandas, as a CSV file would hold it."""
+    if isinstance(value, list) and len(value) < 2:
+        return as_cell(value[0] if value else None)
+    if isinstance(value, dict) and "path" in value:
+        return as_cell(value["path"])
+    return "" if value is None or value != value else str(value).strip()

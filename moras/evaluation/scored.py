@@ -1,19 +1,19 @@
 """Which images a model may be scored on: never those that it has learnt from."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moras.data import Dataset, Labelled
-from moras.data.copies import with_copies_grouped
-from moras.data.split_names import SPELLINGS
+from moras.data.folders import subfolders, unwrapped
+from moras.data.split_names import SPELLINGS, split_named
 from moras.errors import InputError
 from moras.training.model import StoredModel
+from moras.training.seen import has_seen, recorded_as_seen
 from moras.training.splits import read_split
 
-SEEN, COPIES = "that the model has seen", "that are copies of its training or validation images"
+SEEN, COPIES = "that the model has seen", "that are copies of images that it has learnt from"
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,17 @@ class Scored:
         return Scored(self.images[rows], self.source, self.left_out | {reason: int((~rows).sum())})
 
 
+def _has_train_folder(dataset: Dataset) -> bool:
+    return (
+        bool(dataset.own)
+        and any(map(split_named, subfolders(unwrapped(dataset.folder))))
+        and dataset.images.table.has_splits
+    )
+
+
 def _split_of(dataset: Dataset, split: str) -> Scored:
     images, source = dataset.part(split), f"the {split} split of {dataset.name}"
-    if split == "train" and not dataset.has_split_folders:
+    if split == "train" and not _has_train_folder(dataset):
         source = f"all images of {dataset.name}, which has no test split"
     others = dataset.left_out.get(split)
     return Scored(images, source, {"of other classes": others} if others else {})
@@ -43,7 +51,7 @@ def for_foreign_model(dataset: Dataset, split: str) -> Scored:
     if split == "val" and not dataset.has("val"):
         raise InputError(f"--split val needs a val split, which {dataset.name} lacks")
     split = next((name for name in (split, "val") if dataset.has(name)), "train")
-    if split == "train" and dataset.has_split_folders:
+    if split == "train" and _has_train_folder(dataset):
         raise InputError(
             f"{dataset.folder} holds only training images; add test/ or val/, or give the folder "
             "that holds the classes"
@@ -54,9 +62,10 @@ def for_foreign_model(dataset: Dataset, split: str) -> Scored:
         return replace(scored, source=f"{scored.source} ({caveat})")
     if not (dataset.own and dataset.has("train")):
         return scored
-    train, images = dataset.part("train"), scored.images
-    is_copy = np.isin(images.hashes, train.hashes) | np.isin(images.groups, train.groups)
-    return scored.keeping(~is_copy, "that are copies of training images")
+    kept = dataset.without(scored.images, dataset.part("train"))
+    return scored.keeping(
+        np.isin(scored.images.hashes, kept.hashes), "that are copies of training images"
+    )
 
 
 def for_stored_model(model: StoredModel, dataset: Dataset, split: str) -> Scored:
@@ -83,49 +92,34 @@ def for_stored_model(model: StoredModel, dataset: Dataset, split: str) -> Scored
 
 
 def _unseen(model: StoredModel, dataset: Dataset) -> Scored:
-    recorded = read_split(model.folder)
-    seen, held_out = (
-        {*recorded.get("train", ()), *recorded.get("val", ())},
-        recorded.get("test", ()),
-    )
+    recorded, seen = read_split(model.folder), recorded_as_seen(model)
+    held_out = recorded.get("test", ())
     if dataset.makes_test and not recorded:
         raise InputError(f"without {model.folder / 'split.json'}, give data with a test split")
     scored = _split_of(dataset, "train" if dataset.makes_test else "test")
-    is_its_data = not seen.isdisjoint(scored.images.hex_hashes())  # and no folder of new images
-    if dataset.makes_test and is_its_data and len(own := scored.images.named(held_out)):
-        reason = (
-            "of other classes, or no longer there"
-            if scored.left_out
-            else "that are no longer there"
-        )
-        missing = {reason: len(held_out) - len(own)} if len(own) < len(held_out) else {}
-        scored = Scored(own, f"the part of {dataset.name} that was held out of training", missing)
+    if dataset.makes_test and len(own := scored.images.named(held_out)):
+        names = set(scored.images.hex_hashes())
+        # A folder of mostly new images is scored on those, whatever strays it holds.
+        is_mostly_known = len(names - seen - {*held_out}) <= len(own)
+        if not seen.isdisjoint(names) and (is_mostly_known or _is_unchanged(dataset, held_out)):
+            reason = "of other classes, or" if scored.left_out else "that are"
+            lost = len(held_out) - len(own)
+            source = f"the part of {dataset.name} that was held out of training"
+            scored = Scored(own, source, {f"{reason} no longer there": lost} if lost else {})
     scored = scored.keeping(np.array([n not in seen for n in scored.images.hex_hashes()]), SEEN)
     is_its_split = set(held_out) >= set(scored.images.hex_hashes())
     if not dataset.own or (is_its_split and model.card.settings.get("near_copies")):
         return scored
-    copies = _are_near_copies(scored.images, model, dataset, seen)
+    copies = has_seen(model, scored.images, dataset.classes)
     if is_its_split and copies.any():  # a stored split stays as it is
         caveat = f"{copies.sum():,} of them are near copies of training images, so retrain it"
         return replace(scored, source=f"{scored.source} ({caveat})")
     return scored.keeping(~copies, COPIES)
 
 
-def _are_near_copies(
-    images: Labelled, model: StoredModel, dataset: Dataset, seen: set[str]
-) -> NDArray[np.bool_]:
-    """Of the images that the model has seen, as far as its own data is still there."""
-    card = model.card
-    with suppress(InputError):
-        sizing, classes = card.sizing, tuple(card.classes)
-        options = {"bit_depth": sizing.bit_depth, "channels": sizing.channels, "classes": classes}
-        if (home := Dataset(card.settings["dataset"], None, sizing=sizing, **options)).own:
-            learnt = [home.part(n).named(sorted(seen)) for n in ("train", "val") if home.has(n)]
-            parts = [*filter(len, learnt), in_class_order(images, dataset.classes, card.classes)]
-            *grouped, new = with_copies_grouped(parts, [model.folder.resolve(), dataset.own])
-            groups = [group for part in grouped for group in part.groups]
-            return np.isin(images.hashes, new.hashes[np.isin(new.groups, groups)])
-    return np.zeros(len(images), bool)
+def _is_unchanged(dataset: Dataset, held_out: list[str]) -> bool:
+    """A model that was trained on a part of its data has no record of the rest."""
+    return dataset.test.hex_hashes() == held_out
 
 
 def in_class_order(images: Labelled, classes: list[str], order: list[str]) -> Labelled:

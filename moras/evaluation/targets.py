@@ -51,8 +51,14 @@ def carried_settings(model: StoredModel) -> Values:
 
 
 def context_for(model: StoredModel, given: Values) -> Context:
-    sizing = model.card.sizing
-    return Context.open(given, sizing=sizing, channels=sizing.channels)
+    """Other data than the model's own has other labels files, and may lack its columns."""
+    sizing, own = model.card.sizing, carried_settings(model)
+    same = [name for name in own if name.endswith("_column") and given.get(name) == own[name]]
+    if given["dataset"] == own["dataset"]:
+        same = []
+    elif list(given.get("labels") or ()) == own["labels"]:
+        given = given | {"labels": None}
+    return Context.open(given, sizing=sizing, channels=sizing.channels, inherited=tuple(same))
 
 
 def check_classes(dataset: Dataset, classes: list[str], model: str) -> None:

@@ -29,6 +29,7 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(parsing.duration)]
 Milliseconds = Annotated[float, Field(gt=0), BeforeValidator(parsing.milliseconds)]
 ImageSize = Annotated[int | str, BeforeValidator(parsing.image_size)]
 ClassNames = Annotated[tuple[str, ...], BeforeValidator(parsing.class_names)]
+LabelFiles = Annotated[tuple[str, ...], BeforeValidator(parsing.label_files)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
@@ -57,24 +58,38 @@ class Settings(BaseModel):
 CARRIED = Scope.INHERITED_WITH_DATA | Scope.FROM_MODEL
 
 
-class Shared(Settings):
-    dataset: Annotated[str, BeforeValidator(parsing.dataset), Scope.DATA, CARRIED] = "cifar10"
-    """Your images as a folder, a labels file, Parquet or .npz, or cifar10, cifar100, digits,
-    mnist, fashion-mnist, svhn, tiny-imagenet or imagenet."""
-    data_dir: Annotated[Location | None, Scope.DATA, Scope.PATH, CARRIED] = None
-    """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
+class DataSettings(Settings):
     image_size: Annotated[ImageSize | None, Scope.DATA, CARRIED] = None
     """Resize the images to this side, or to HEIGHTxWIDTH. Default: their own up to 64, and else
     32 to 128, by the data and the network. A model from elsewhere gets them at their own size."""
     classes: Annotated[ClassNames | None, Scope.DATA, CARRIED] = None
     """The classes in the order of the model's logits, or a file with one on each line. Images of
     other classes are left out. Default: the sorted names."""
+    labels: Annotated[LabelFiles | None, Scope.DATA, Scope.PATH, CARRIED] = None
+    """A table or list of labels or splits, or none for the folders' names. Repeatable. Default:
+    the one reading that fits."""
+    image_column: Annotated[str | None, Scope.DATA, CARRIED] = None
+    """The column that holds or names the images. Default: by its values and its name."""
     label_column: Annotated[str | None, Scope.DATA, CARRIED] = None
-    """The column of a labels file or of Parquet that holds the classes. Default: by its name."""
+    """The column that holds the classes, or one for each class between commas."""
+    split_column: Annotated[str | None, Scope.DATA, CARRIED] = None
+    """The column that says train, val or test, or none."""
+    group_column: Annotated[str | None, Scope.DATA, CARRIED] = None
+    """Images with the same value in this column stay in one split. With none, only copies do."""
     bit_depth: Annotated[int, Field(ge=8, le=16), CARRIED] = 16
     """The bits that 16-bit files use. Default: for your own images, the fewest that hold them."""
     near_copies: Annotated[bool, CARRIED] = False
-    """Keep re-saved copies of an image in one split. Default: on for your own images."""
+    """Keep re-saved, mirrored and turned copies in one split. Default: on for your own images."""
+
+
+class Shared(DataSettings):
+    dataset: Annotated[str, BeforeValidator(parsing.dataset), Scope.DATA, CARRIED] = "cifar10"
+    """Your images as a folder, a labels file, Parquet or .npz, or cifar10, cifar100, digits,
+    mnist, fashion-mnist, svhn, tiny-imagenet or imagenet."""
+    data_dir: Annotated[Location | None, Scope.DATA, Scope.PATH, CARRIED] = None
+    """Holds the data set in its published layout, or CIFAR as class folders. Default: ./data."""
+    split_version: Annotated[int, Field(ge=1, le=2), CARRIED] = 1
+    """1 splits as earlier releases did, without groups. Default: 2 for your own images."""
     stream: Annotated[bool | None, Scope.RESUMABLE] = None
     """Read image files a batch at a time. Default: if they are large or would fill the memory."""
     epsilon: Annotated[float, BeforeValidator(parsing.epsilon), CARRIED] = 8 / 255

@@ -47,8 +47,9 @@ MAIN = {
     "calibrate": "dataset out references epsilon norm epochs method device seed dry_run",
 }
 GROUPS = {
-    "Data": "dataset data_dir image_size classes label_column bit_depth near_copies stream "
-    "train_images val_images use_all_images extra_data extra_share balance",
+    "Data": "dataset data_dir image_size classes labels image_column label_column split_column "
+    "group_column bit_depth near_copies split_version stream train_images val_images "
+    "use_all_images extra_data extra_share balance",
     "Threat model": "epsilon norm",
     "Network": "arch from space channels cells skeleton stem_stride equal_cost max_parameters "
     "max_flops max_latency max_channels",

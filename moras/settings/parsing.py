@@ -19,7 +19,7 @@ DATASETS = (
     "tiny-imagenet",
     "imagenet",
 )
-DATA_SUFFIXES = r"\.(npz|mat|parquet|csv|tsv|jsonl)$"
+DATA_SUFFIXES = r"\.(npz|mat|parquet|csv|tsv|jsonl|txt)$"
 MIN_SIDE, MAX_SIDE = 4, 512
 SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -28,7 +28,25 @@ def dataset(value: Any) -> str:
     """A built-in data set's name, or else a whole path."""
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise ValueError(f"give a folder, a file, or one of {', '.join(DATASETS)}")
-    return str(value) if value in DATASETS else str(Path(value).expanduser().resolve())
+    return str(value) if value in DATASETS else _whole_path(value)
+
+
+def _whole_path(value: Any) -> str:
+    """A link to a file keeps its name if that tells its kind, as in the Hugging Face cache."""
+    path = Path(value).expanduser()
+    is_renamed = path.is_file() and path.resolve().suffix != path.suffix
+    return str(path.parent.resolve() / path.name if is_renamed else path.resolve())
+
+
+def label_files(value: Any) -> tuple[str, ...]:
+    """A name that is no file here stays as it is, to be looked for in the data's folder."""
+    names = value if isinstance(value, list | tuple) else [value]
+    if "none" in names and len(names) > 1:
+        raise ValueError("give either files or none")
+    is_here = {
+        name: name != "none" and Path(name).expanduser().exists() for name in map(str, names)
+    }
+    return tuple(_whole_path(name) if is_here[name] else name for name in is_here)
 
 
 def dataset_label(name: str) -> str:

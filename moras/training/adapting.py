@@ -52,7 +52,7 @@ def scaled_to_data(base: Values, given: Values, dataset: Dataset, section: Stage
     }
     method = (base | given)["method"]
     if dataset.own:
-        sizes |= {"near_copies": True, "bit_depth": dataset.bit_depth}
+        sizes |= {"near_copies": True, "split_version": 2, "bit_depth": dataset.bit_depth}
         if base["flip"] and "flip" not in given:
             sizes["flip"] = dataset.may_be_mirrored
         sizes |= _for_own_images(base | sizes, rest, section)

@@ -58,6 +58,24 @@ SHARED_DEFAULTS = Shared().model_dump()
 S = TypeVar("S", bound=TrainingSettings)
 
 
+def _shared(given: Values) -> Shared:
+    return checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
+
+
+def open_dataset(given: Values, **options: Any) -> Dataset:
+    shared = _shared(given)
+    if shared.image_size or shared.dataset in DATASETS:
+        options["sizing"] = Sizing(*sides(shared.image_size)) if shared.image_size else None
+    columns = {f"{part}_column" for part in ("image", "label", "split", "group")}
+    options |= shared.model_dump(include={"stream", "classes", "labels", *columns})
+    options |= {
+        "near_copies": given.get("near_copies", True),
+        "split_version": given.get("split_version", 2),
+        "bit_depth": given.get("bit_depth"),
+    }
+    return Dataset(shared.dataset, shared.data_dir, **options)
+
+
 @dataclass(frozen=True)
 class Context:
     """The data and the hardware that all stages of a command share."""
@@ -75,15 +93,7 @@ class Context:
     @classmethod
     def open(cls, given: Values, hardware: Hardware | None = None, **options: Any) -> "Context":
         """`options` are for reading the images as some model needs them."""
-        shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
-        if shared.image_size or shared.dataset in DATASETS:
-            options["sizing"] = Sizing(*sides(shared.image_size)) if shared.image_size else None
-        options |= shared.model_dump(include={"stream", "classes", "label_column"})
-        options |= {
-            "near_copies": given.get("near_copies", True),
-            "bit_depth": given.get("bit_depth"),
-        }
-        dataset = Dataset(shared.dataset, shared.data_dir, **options)
+        shared, dataset = _shared(given), open_dataset(given, **options)
         return cls(dataset, hardware or open_hardware(shared), Curves(shared.tensorboard))
 
     def as_in(self, settings: Values) -> "Context":
@@ -91,7 +101,7 @@ class Context:
         stored = SHARED_DEFAULTS | settings
         dataset = self.at_size(stored["image_size"]).dataset
         if dataset.own:
-            dataset = dataset.reading(near_copies=stored["near_copies"])
+            dataset = dataset.reading(**{n: stored[n] for n in ("near_copies", "split_version")})
             if dataset.bit_depth != stored["bit_depth"]:
                 dataset = dataset.reading(bit_depth=stored["bit_depth"])
         return replace(self, dataset=dataset)
@@ -176,7 +186,7 @@ class Setup(Generic[S]):
         line = (
             f"Preset {', '.join(self.presets)} on {self.context.hardware.device}; {dataset.name}, "
             f"{terminal.classes(dataset.classes)}, {settings.train_images:,} training and "
-            f"{settings.val_images:,} validation images of "
+            f"{len(self.split.val):,} validation images of "
             f"{terminal.size(self.split.train.image_shape)}; "
             f"{length} of {settings.method}"
         )

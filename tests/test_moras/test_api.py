@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import moras
 from moras.data import Dataset
-from moras.data.memory import stored_as_npz
+from moras.data.memory import stored_as_file
 
 TINY = {"device": "cpu", "channels": 4, "cells": 2}
 PIXELS, LABELS = coloured_images(90, 0, size=8)
@@ -79,7 +79,7 @@ def test_class_names_survive_a_subset_and_pandas():
     dataset = TensorDataset(torch.from_numpy(PIXELS), torch.from_numpy(LABELS))
     dataset.classes = names = ["x", "y", "z"]
     for data in (Subset(dataset, range(30)), (PIXELS, np.array(names, object)[LABELS])):
-        assert Dataset(str(stored_as_npz(data)), None).classes == names
+        assert Dataset(str(stored_as_file(data)), None).classes == names
 
 
 @pytest.mark.draws

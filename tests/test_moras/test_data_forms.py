@@ -14,7 +14,8 @@ from scipy.io import savemat
 from moras import InputError
 from moras.data import Dataset
 from moras.data.extra import StoredRows, extra_images
-from moras.data.memory import stored_as_npz
+from moras.data.memory import stored_as_file
+from moras.inspection.summary import short_form
 
 PIXELS, LABELS = coloured_images(30, 0, size=8)
 NAMES = ["class00", "class01", "class02"]
@@ -78,13 +79,13 @@ def test_json_lines_and_images_in_a_folder_below(expected):
     assert content(flat(text, "metadata.jsonl", "data/images")) == expected
 
 
-def test_a_split_column_is_followed_and_unlabelled_images_are_counted(capsys):
+def test_a_split_column_is_followed_and_unlabelled_images_are_counted():
     text = table("file,label,split", "img{n}.png,{name},train").replace(
         "9.png,class00,train", "9.png,,"
     )
     dataset = Dataset(flat(text.replace("img3.png,class00,train", "img3.png,class00,Test")), None)
     assert (len(dataset.part("train")), len(dataset.test)) == (28, 1)
-    assert "Leaving out 1 images" in capsys.readouterr().err
+    assert "Leaving out 1 images" in " ".join(short_form(dataset))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_a_split_column_is_followed_and_unlabelled_images_are_counted(capsys):
     [
         (table() + "gone.png,class00\n", "line 32 .* 'gone.png'"),
         (table() + "img0.png,class01\n", "img0.png a second label"),
-        (table("file,colour,shape", "img{n}.png,{name},x"), "--label-column, from: colour, shape"),
+        (table("file,colour,shape", "img{n}.png,{name},x"), "colour or --label-column shape"),
         (table("file,label,split", "img{n}.png,{name},fold1"), "the split 'fold1'"),
         ("a,b\n1,2\n", "no column .* names the images"),
         (table("file", "img{n}.png"), "no column that could hold the labels"),
@@ -134,13 +135,13 @@ def test_wrapper_and_doubled_folders_are_looked_through(train, test, expected):
 
 
 @pytest.mark.parametrize("place", ["test", "test/test", "test/unknown"])
-def test_an_unlabelled_test_folder_is_left_out(place, expected, capsys):
+def test_an_unlabelled_test_folder_is_left_out(place, expected):
     write_class_folders(Path("data/train"), PIXELS, LABELS)
     Path("data", place).mkdir(parents=True)
     Image.fromarray(PIXELS[0] // 2).save(f"data/{place}/0.png")
     assert content("data") == expected
     assert Dataset("data", None).makes_test
-    assert "have no labels" in capsys.readouterr().err
+    assert "have no labels" in " ".join(short_form(Dataset("data", None)))
 
 
 def test_parquet_in_hugging_faces_layout(expected):
@@ -172,12 +173,12 @@ class Rows(torch.utils.data.Dataset):
 
 
 def test_arrays_as_keras_svhn_and_hugging_face_hold_them(expected):
-    assert content(stored_as_npz({"train": Rows(), "validation": Rows()})) == expected
+    assert content(stored_as_file({"train": Rows(), "validation": Rows()})) == expected
     keras = ((PIXELS, np.eye(3)[LABELS]), (PIXELS[:3], LABELS[:3, None]))
     savemat("svhn.mat", {"X": PIXELS.transpose(1, 2, 3, 0), "y": LABELS[:, None] + 1})
-    assert content(stored_as_npz(keras))[1] == content("svhn.mat")[1] == expected[1]
+    assert content(stored_as_file(keras))[1] == content("svhn.mat")[1] == expected[1]
     flattened = (PIXELS[..., 0].reshape(30, 64).astype(float), LABELS.astype(str))
-    assert content(stored_as_npz(flattened)) == content(stored_as_npz((PIXELS[..., 0], LABELS)))
+    assert content(stored_as_file(flattened)) == content(stored_as_file((PIXELS[..., 0], LABELS)))
 
 
 def test_an_array_that_would_be_ignored_is_named():
@@ -197,7 +198,7 @@ def test_mnists_files_are_read_by_torchvision(name, folder):
             (raw / f"{split}-{kind}-ubyte").write_bytes(header + array.astype(np.uint8).tobytes())
     dataset = Dataset(name, None)
     assert len(dataset.classes) == 10
-    assert dataset.test.fingerprint() == content(stored_as_npz((PIXELS[..., 0], LABELS)))[1]
+    assert dataset.test.fingerprint() == content(stored_as_file((PIXELS[..., 0], LABELS)))[1]
 
 
 def test_svhns_files_are_read_by_torchvision(monkeypatch):
@@ -207,7 +208,7 @@ def test_svhns_files_are_read_by_torchvision(monkeypatch):
     monkeypatch.setattr(
         "torchvision.datasets.SVHN.split_list", {"test": ["", "test_32x32.mat", None]}
     )
-    assert Dataset("svhn", None).test.fingerprint() == content(stored_as_npz((PIXELS, LABELS)))[1]
+    assert Dataset("svhn", None).test.fingerprint() == content(stored_as_file((PIXELS, LABELS)))[1]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

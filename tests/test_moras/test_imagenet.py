@@ -75,7 +75,7 @@ def test_files_are_decoded_once_until_one_changes(tiny, monkeypatch):
     monkeypatch.setattr("moras.data.cache.MIN_FILES", 1)
     before = Dataset("tiny-imagenet", None).available.fingerprint()
     with monkeypatch.context() as patch:
-        patch.delattr("moras.data.decoding.decode_all")
+        patch.delattr("moras.data.decoding.opened")
         assert Dataset("tiny-imagenet", None).available.fingerprint() == before
     path = tiny / "train/n00/images/grey.JPEG"
     status = path.stat()

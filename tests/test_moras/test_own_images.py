@@ -243,7 +243,7 @@ def test_a_mistake_in_a_folder_is_named_before_any_training(own, refused, damage
 
 @pytest.mark.parametrize(("limit", "most"), [("MAX_IMAGES", 89), ("MAX_CLASSES", 2)])
 def test_a_folder_past_a_limit_is_refused_unread(own, refused, monkeypatch, limit, most):
-    monkeypatch.setattr(f"moras.data.folders.{limit}", most)
+    monkeypatch.setattr(f"moras.data.rows.{limit}", most)
     monkeypatch.delattr("moras.data.decoding.opened")
     assert "limit" in refused("run", "--dataset", own)
 

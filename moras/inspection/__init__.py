@@ -1,0 +1,1 @@
+"""How a data set was read, without any training."""
