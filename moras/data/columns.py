@@ -86,7 +86,7 @@ def _header_and_rows(lines: list[Line], path: Path, finder: Finder) -> tuple[lis
     for place, (_, cells) in enumerate(lines[:MAX_TITLE_LINES]):
         has_names = any(is_named(cell, f"{IMAGE_NAMES}|{LABEL_NAMES}") for cell in cells)
         # A heading or a pixel may be a number that a file is named after.
-        may_number = len(cells) < MIN_PIXELS and not has_names
+        may_number = len(cells) <= 2 and not has_names
         names = (cell for cell in cells[:MIN_PIXELS] if may_number or not is_number(cell))
         if any(map(is_image, cells)) or any(finder.find(name, path) for name in names):
             first = place
@@ -122,6 +122,7 @@ def take_images(table: Table, finder: Finder, wanted: str | None) -> list[Any]:
         }
         counts = {name: len({m[0] for m in own if m}) for name, own in matches.items()}
         found = [name for name in counts if 2 * counts[name] > max(counts.values())]
+        found = [n for n in found if files or not is_measured(top[n])]
         # Row numbers and other ids match the names of numbered files by chance.
         found = [name for name in found if not is_number(top[name][0])] or found
         found = [name for name in found if not is_named(name, r"column1|unnamed0|index")] or found
@@ -231,6 +232,10 @@ def take_groups(table: Table, wanted: str | None, labels: list[str]) -> dict[str
     return groups
 
 
+def is_measured(cells: list[Any]) -> bool:
+    return any(re.fullmatch(r"-?\d*\.\d*[1-9]\d*(e.+)?", str(c)) for c in cells[:SAMPLED_ROWS])
+
+
 def is_group_name(name: str) -> bool:
     is_id = words(name)[-1:] in (["id"], ["ids"], ["uid"]) and not is_named(name, "(class|label)id")
     return is_id or is_named(name, f"({GROUP_NAMES})(id|name|no|nr|number)?")
@@ -254,10 +259,11 @@ def label_candidates(table: Table, wanted: str | None) -> tuple[list[str], bool]
     hot = _one_hot(table)
     names = [name for name in names if name not in hot]
     # Ids, remarks and measurements hardly repeat.
-    likely = [name for name in names if 2 * len(set(table.columns[name])) <= len(table.lines)]
-    likely = [name for name in likely if not is_group_name(name)] or (
-        [] if hot else likely or names
-    )
+    distinct = {name: len(set(table.columns[name])) / len(table.lines) for name in names}
+    likely = [name for name in names if distinct[name] < 1]
+    likely = [name for name in likely if distinct[name] <= 0.5] or likely
+    others = [n for n in likely if not (is_group_name(n) or is_measured(table.columns[n]))]
+    likely = others or ([] if hot or len(names) > 1 else likely)
     if hot:
         return [",".join(hot), *likely], True
     return likely, len(likely) == 1 and is_named(likely[0], r"column\d+|classid|labelid")

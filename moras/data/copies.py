@@ -18,7 +18,10 @@ MAX_RMS, MAX_DIFFERENCE = 7.0, 28.0
 MAX_RELATIVE_RMS, NEIGHBOUR_SHARE, MIN_NEIGHBOURS, SAMPLED_A_CLASS = 0.3, 0.1, 10, 200
 # One photo may have so many copies, but then they differ by next to nothing.
 ALL_BUT_EQUAL, SHARE_IF_ALL_BUT_EQUAL = 1.5, 0.3
-TREES, LEAF_SIZE, AT_A_TIME = 3, 256, 4096
+# Different things before one backdrop, and tiles of open sea, do not share their fine detail.
+# Each pair is the lowest frequency that counts, and the least correlation.
+FINE_DETAIL, SHADING, ROUNDING_VARIANCE = (6, 0.8), (1, 0.97), 0.05
+TREES, LEAF_SIZE, AT_A_TIME = 5, 256, 4096
 Pairs = NDArray[np.int64]
 
 
@@ -57,7 +60,7 @@ def copy_pairs(images: Sketches) -> NDArray[np.uint64]:
     for rows in np.split(order, np.flatnonzero(np.diff(images.labels[order])) + 1):
         hashes, firsts = np.unique(images.hashes[rows], return_index=True)
         found += [hashes[pairs] for pairs in _pairs_in_class(images.values[rows[firsts]])]
-    return np.concatenate(found)
+    return np.unique(np.concatenate(found), axis=0)
 
 
 def _pairs_in_class(sketches: NDArray[np.uint8]) -> Iterator[Pairs]:
@@ -74,7 +77,26 @@ def _pairs_in_class(sketches: NDArray[np.uint8]) -> Iterator[Pairs]:
     pairs = np.unique(np.concatenate(found), axis=0)
     for batch in np.array_split(pairs, len(pairs) // AT_A_TIME + 1):
         (first, second), limit = values[batch.T], limits[batch].min(1)
-        yield batch[np.any([are_close(first, second[:, turn], limit) for turn in TURNS], 0)]
+        for turn in TURNS:
+            close = np.flatnonzero(are_close(first, turned := second[:, turn], limit))
+            yield batch[close][_share_detail(first[close], turned[close])]
+
+
+def _share_detail(first: NDArray[Any], second: NDArray[Any]) -> Any:
+    """Of images that are all but equal, such as two of a smooth sky, any shading is detail."""
+    is_equal = np.square(first - second).mean(1) <= ALL_BUT_EQUAL**2
+    one, other = _cosines(first), _cosines(second)
+    frequencies = np.indices((SKETCH_SIDE, SKETCH_SIDE)).sum(0)
+    shared, power = 2 * one * other, one**2 + other**2 + ROUNDING_VARIANCE
+
+    def correlate(lowest: int, least: float) -> Any:
+        return (shared - least * power)[:, frequencies >= lowest].sum(1) >= 0
+
+    return correlate(*FINE_DETAIL) | (is_equal & correlate(*SHADING))
+
+
+def _cosines(values: NDArray[Any]) -> Any:
+    return dctn(_planes(values)[0], axes=(1, 2), norm="ortho")
 
 
 def rms_limits(distances: NDArray[Any], members: int) -> NDArray[Any]:
@@ -101,8 +123,7 @@ def _without_orientation(values: NDArray[np.float32]) -> Any:
 
     Mirroring only changes the signs of cosine coefficients, and turning swaps them in pairs.
     """
-    fine, coarse = _planes(values)
-    sizes = np.abs(dctn(fine, axes=(1, 2), norm="ortho"))
+    sizes, coarse = np.abs(_cosines(values)), _planes(values)[1]
     swapped, is_upper = sizes.swapaxes(1, 2), np.tri(SKETCH_SIDE, dtype=bool).T
     sizes = np.where(is_upper, np.maximum(sizes, swapped), np.minimum(sizes, swapped))
     colours = np.sort(coarse.reshape(len(values), -1, 3), 1)

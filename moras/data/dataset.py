@@ -135,9 +135,8 @@ class Dataset:
         if not self.own or self.typical_side <= max(size):
             return None
         options = {"channels": channels, "near_copies": False}
-        whole = self.reading(sizing=Sizing(height, width), **options).part("train")
-        order = whole.origins.argsort()
-        return whole[order[whole.origins.searchsorted(train.origins, sorter=order)]]
+        larger = self.reading(sizing=Sizing(height, width), **options)
+        return larger.part("train").at(train.origins)
 
     def reading(self, **changes: Any) -> "Dataset":
         """The same data, read with other options."""

@@ -53,12 +53,14 @@ class _Reader:
         self.failure: InputError | None = None  # to tell if nothing gives labels
         self.folders: ImageTable | None = None  # if they can be classes
         self.columns: list[str] = []
+        self.has_folders = False  # that could be classes, if only by --labels none
         with suppress(InputError):
             if self.is_folder:
                 self.inner = unwrapped(self.root)
                 classes = (found := own_folders(self.inner)).classes
                 are_shards = all(re.fullmatch(SHARDS, name) for name in classes)
-                self.folders = found if len(classes) > 1 and not are_shards else None
+                self.has_folders = len(classes) > 1
+                self.folders = found if self.has_folders and not are_shards else None
 
     def _pass(self, path: Path, reason: str) -> None:
         self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
@@ -112,20 +114,22 @@ class _Reader:
         self.options = replace(self.options, **dict.fromkeys(absent))
         for source in opened:
             source.options = self.options
-            is_meant = source.is_named or split_within(source.path.stem)
-            is_few = not is_meant and 2 * len(source.images) < len(self.finder.images)
             if source.is_own_output and source.path not in self.given:
                 self._pass(source.path, "it is moras's own output")
-            elif is_few and is_number(str(source.images[0])) and (self.folders or len(opened) > 1):
-                self._pass(source.path, "its few numbers may mean anything; see --labels")
+            elif source.may_be_a_log and (self.folders or len(opened) > 1):
+                self._pass(source.path, "its numbers may mean anything; see --labels")
             else:
                 filled.append(source)
         wanted = self.options.label_column
-        sure = [source for source in filled if all(label_candidates(source.table, wanted))]
+        found = {source: label_candidates(source.table, wanted) for source in filled}
+        sure = [source for source in filled if all(found[source])]
+        own = (s.table.columns.get(found[s][0][0], ()) for s in sure if len(found[s][0]) == 1)
+        known = {"", *(self.folders.classes if self.folders else ())}.union(*own)
         for source in list(filled):
             path = source.path
             # A competition's table of its test images lacks the column of labels.
-            is_narrower = any({*source.names} < {*other.names} for other in filled)
+            wider = (s for s in found if {*source.names} < {*s.names})
+            is_narrower = any({*found[other][0]} - {*source.names} for other in wider)
             is_outranked = self.folders or any(s.is_named >= source.is_named for s in sure)
             may_guess = (
                 path in self.given or (source.is_named and _is_of_labels(path))
@@ -135,6 +139,7 @@ class _Reader:
                 path, is_needed=source.is_named or source in sure or bool(split_within(path.stem))
             ):
                 source.fill(
+                    known=known,
                     with_labels=path in self.given or not self.options.labels,
                     may_guess=may_guess and not (is_narrower and split_within(path.stem) == "test"),
                 )
@@ -149,10 +154,12 @@ class _Reader:
             self._check_columns(sources)
             if sources and self.options.labels != (NONE,):
                 raise InputError(f"{sources[0].path} has no column that could hold the labels")
-            if self.failure and not self.options.labels and len(subfolders(self.inner)) < 2:
+            is_flat = len(subfolders(self.inner)) < 2 or isinstance(self.failure, Ambiguous)
+            if self.failure and is_flat and not self.options.labels:
                 raise self.failure
             self.folders = own_folders(self.inner)  # which may name the mistake
-        base = given or [s for s in labelling if s.is_named] or ([] if self.folders else labelling)
+        others = [] if self.folders and not self.options.label_column else labelling
+        base = given or [source for source in labelling if source.is_named] or others
         known = {*(self.folders.rows if self.folders else ())}.union(*(s.rows for s in base))
         has_splits = any(source.gives("split") for source in given)
         wants_lists = not (
@@ -160,16 +167,16 @@ class _Reader:
         )
         chosen = list(base)
         for source in (source for source in sources if source not in base):
-            shared = {origin: row for origin, row in source.rows.items() if origin in known}
-            if not source.gives("split"):
-                source.rows = shared
             is_asked = self.options.split_column and "split" in source.table.parts
             is_wanted = wants_lists or is_asked or not source.gives("split")
-            if is_wanted and (shared or source.gives("label")):
+            is_whole = source.gives("split") and source.gives("label")
+            if is_wanted and (is_whole or not known.isdisjoint(source.rows)):
                 chosen.append(source)
             else:
                 self._pass(source.path, "other sources give the labels and splits; see --labels")
         self._check_agreement(chosen, with_folders=not base)
+        for source in (s for s in chosen if s not in base and not s.gives("split")):
+            source.rows = {origin: row for origin, row in source.rows.items() if origin in known}
         return chosen
 
     def _check_agreement(self, sources: list[Source], *, with_folders: bool) -> None:
@@ -241,7 +248,9 @@ class _Reader:
             table.classes, by_folder = folders.classes, folders.rows
             rows = {o: row for o, row in rows.items() if row.label or o in folders.rows}
         else:
-            table.notes += ["Not using the folders' names as labels; see --labels"] * bool(folders)
+            table.notes += [
+                "Not using the folders' names as labels; see --labels"
+            ] * self.has_folders
             by_folder = self._along_paths(rows)
         held = {origin for origin, row in by_folder.items() if row.split in ("val", "test")}
         for source in () if self.options.split_column else sources:

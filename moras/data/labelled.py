@@ -82,6 +82,11 @@ class Labelled:
             rows.setdefault(name, []).append(row)
         return self[np.array([rows[name].pop(0) for name in names if rows.get(name)], np.int64)]
 
+    def at(self, origins: NDArray[np.bytes_]) -> "Labelled":
+        """Those of these images that have the `origins`, in that order."""
+        order, origins = self.origins.argsort(), origins[np.isin(origins, self.origins)]
+        return self[order[self.origins.searchsorted(origins, sorter=order)]]
+
     def hex_hashes(self) -> list[str]:
         """Each image's name in result files. The prefix keeps spreadsheets from seeing numbers."""
         return [f"h{digest:016x}" for digest in self.hashes.tolist()]

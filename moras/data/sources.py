@@ -1,6 +1,7 @@
 """The rows that one table gives, and how the rows of several sources compare and add up."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,13 +35,31 @@ class Source:
         self.images: list[Any] = columns.take_images(table, self.finder, self.options.image_column)
         self.holds_images = not isinstance(self.images[0], str)
 
+    @property
+    def may_be_a_log(self) -> bool:
+        """Epochs, steps and the numbers of classes match numbered files by chance."""
+        if self.is_named or self.holds_images or not is_number(self.images[0]):
+            return False
+        if not split_within(self.path.stem) and 2 * len(self.images) < len(self.finder.images):
+            return True
+        is_id = columns.is_named(self.table.parts["image"], f"{columns.IMAGE_NAMES}|.*id")
+        return not is_id and any(map(columns.is_measured, self.table.columns.values()))
+
     def gives(self, part: str) -> bool:
         return any(getattr(row, part) for row in self.rows.values())
 
-    def fill(self, *, with_labels: bool = True, may_guess: bool = True) -> None:
-        """To guess is to take the labels from a column that only its values speak for."""
+    def fill(
+        self, *, with_labels: bool = True, may_guess: bool = True, known: Set[str] = frozenset()
+    ) -> None:
+        """To guess is to take labels from a column that only repeats its values.
+
+        A column that holds `known` labels, which other sources give, needs no guess.
+        """
         table, splits = self.table, columns.take_splits(self.table, self.options)
         candidates, is_sure = columns.label_candidates(table, self.options.label_column)
+        alike = [n for n, own in table.columns.items() if known >= {*own} > {*own} & {"", "0", "1"}]
+        if alike and not is_sure:
+            candidates, is_sure = alike, True
         labels = [""] * len(splits)
         if candidates and with_labels and (is_sure or may_guess):
             labels, classes = columns.take_labels(table, candidates, self.classes)

@@ -87,7 +87,7 @@ def for_stored_model(model: StoredModel, dataset: Dataset, split: str) -> Scored
         return scored
     # The model knows its images at its own size, so at another they are found by their files.
     parts = (dataset.part(name) for name in SPELLINGS if dataset.has(name))
-    found = (part[np.isin(part.origins, scored.images.origins)] for part in parts)
+    found = (part.at(scored.images.origins) for part in parts)
     return replace(scored, images=max(found, key=len))
 
 

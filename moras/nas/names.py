@@ -79,6 +79,7 @@ class NamedFinalist:
             names |= with_data
         else:
             names |= with_data & self.chosen - {"dataset", "data_dir", "classes", "bit_depth"}
+            names -= {"labels", "image_column", "split_column", "group_column"}
         values = {n: self.settings[n] for n in names if self.settings.get(n) is not None}
         if self.settings.get("objective") == "latency":  # a wider one would lose its speed
             values["max_channels"] = self.finalist.channels

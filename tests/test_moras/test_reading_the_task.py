@@ -13,6 +13,7 @@ from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
 from moras.data import Dataset, Labelled
+from moras.data.copies import Sketches, components, copy_pairs
 from moras.data.first_copies import with_copies_grouped
 from moras.data.decoding import Sizing, decode, survey, upright_size
 from moras.data.mirroring import mirroring_matters
@@ -33,21 +34,50 @@ def resaved(pixels, quality, side=64):
     return np.asarray(Image.open(file).resize((64, 64)))
 
 
-def groups_in(images, labels):
+def first_groups(images, labels):
     return len(set(with_copies_grouped([labelled(images, labels)], None)[0].groups))
 
 
-def test_resaved_and_resized_copies_make_one_group_each():
+def groups_in(images, labels):
+    sketches = Sketches.of(labelled(images, labels))
+    hashes = np.unique(sketches.hashes)
+    return components(len(hashes), hashes.searchsorted(copy_pairs(sketches))).max() + 1
+
+
+both_versions = pytest.mark.parametrize("groups_in", [first_groups, groups_in])
+
+
+@both_versions
+def test_resaved_and_resized_copies_make_one_group_each(groups_in):
     copies = [each for c in CROPS for each in (c, resaved(c, 70), resaved(c, 90, side=48))]
     assert groups_in(copies, np.arange(len(copies)) // 3 % 2) == len(CROPS)
 
 
-def test_a_few_photos_with_many_copies_each_are_grouped_too():
+@both_versions
+def test_a_few_photos_with_many_copies_each_are_grouped_too(groups_in):
     copies = [resaved(crop, quality) for crop in CROPS[8:13] for quality in range(82, 96)]
     assert groups_in(copies, [0] * len(copies)) == 5
 
 
-def test_images_that_only_look_alike_are_not_joined():
+def test_mirrored_and_turned_copies_are_found_in_a_large_class():
+    photos = [
+        np.asarray(Image.fromarray(p).resize((24, 24))) for p in coloured_images(600, 0, size=8)[0]
+    ]
+    copies = [
+        np.rot90(p[:, :: 1 - n % 2 * 2], n // 2) + RNG.normal(0, 2, p.shape)
+        for n, p in enumerate(photos)
+    ]
+    assert groups_in([*photos, *copies], [0] * 1200) == 600
+
+
+def test_different_things_before_one_backdrop_are_no_copies():
+    backdrop = np.linspace(80, 180, 64)[:, None, None] + np.zeros((64, 64, 3))
+    faint = [backdrop + (crop - crop.mean((0, 1))) / 12 for crop in CROPS[8:12]]
+    assert groups_in([*faint, *CROPS], [0] * (4 + len(CROPS))) == 4 + len(CROPS)
+
+
+@both_versions
+def test_images_that_only_look_alike_are_not_joined(groups_in):
     digits = load_digits()
     assert groups_in(digits.images * 255 / 16, digits.target) == len(digits.target)
     conveyor = np.repeat(CROPS[:3], 40, 0) + RNG.normal(0, 2, (120, 64, 64, 3))

@@ -1,0 +1,210 @@
+"""Which table and column give the labels and the splits, and what is said of the others."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pyarrow
+import pytest
+from helpers import coloured_images, write_class_folders
+from PIL import Image
+from pyarrow import parquet
+
+import moras
+from moras import InputError
+from moras.data import Dataset
+from moras.data.memory import stored_as_file
+from moras.inspection.summary import short_form
+from moras.settings import parsing
+
+PIXELS, LABELS = coloured_images(30, 0, size=8)
+NAMES = ["abc"[label] for label in LABELS]
+HELD = ["train"] * 21 + ["test"] * 9
+
+
+def images(place=lambda n: "images"):
+    for n, image in enumerate(PIXELS):
+        Path("data", place(n)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"data/{place(n)}/{n}.png")
+
+
+def table(header, row, name="labels.csv", rows=range(30)):
+    Path("data", name).parent.mkdir(parents=True, exist_ok=True)
+    Path("data", name).write_text("\n".join([header, *map(row, rows)]))
+
+
+def opened(path="data", **options):
+    return Dataset(parsing.dataset(path), None, **options)
+
+
+def found(path="data", **options):
+    """The class and the split of each image, in the order of PIXELS."""
+    dataset, own = opened(path, **options), {}
+    for split in dataset.images.rows:
+        part = dataset.part(split)
+        for image, label in zip(part.pixels, part.labels, strict=True):
+            own[image[0].tobytes()] = (dataset.classes[label], split)
+    rows = [own.get(image[..., 0].tobytes(), (None, None)) for image in PIXELS]
+    return tuple(map(list, zip(*rows, strict=True)))
+
+
+def said(**options):
+    return " ".join(short_form(opened(**options)))
+
+
+def png(n):
+    Image.fromarray(PIXELS[n]).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("choice,id,image", lambda n: f"{NAMES[n]},{29 - n},/data/upload/1/0a1b2c3d-{n}.png"),
+        ("file,x,y,tissue", lambda n: f"{n}.png,{n % 5},{n // 15},{NAMES[n]}"),
+        ("file\tsite\tlabel", lambda n: f"r{n}\t{n}.png\t{'pq'[n % 2]}\t{NAMES[n]}"),
+        (",id,label", lambda n: f"{29 - n},{n:03},{NAMES[n]}"),
+        ("image,mask,label", lambda n: f"{n}.png,{29 - n}.png,{NAMES[n]}"),
+    ],
+)
+def test_values_and_names_together_tell_the_columns(header, row):
+    images()
+    table(header, row)
+    assert found()[0] == NAMES
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "cause"),
+    [
+        ("file,label", lambda n: f"{n}.png,{('a, red', 'b', 'c')[n % 3]}", "line 2 .* more cells"),
+        ("file,label", lambda n: f"{n}.png,{'a|b' if n == 4 else NAMES[n]}", "6 .* several labels"),
+        ("file,label", lambda n: f"{n}.png,\"['a', 'b']\"", "several labels"),
+        ("file,a,b,c", lambda n: f"{n}.png,{n % 2},{n // 20},1", "several labels"),
+        ("left,right,label", lambda n: f"{n}.png,{29 - n}.png,a", "left or --image-column right"),
+        ("file,label,is_valid", lambda n: f"{n}.png,a,{n > 1}", "is_valid or --split-column none"),
+        ("file,label,a,b", lambda n: f"{n}.png,x,{HELD[n]},{HELD[-n]}", "a or --split-column b"),
+    ],
+)
+def test_a_table_without_one_reading_is_refused(header, row, cause):
+    images()
+    table(header, row)
+    with pytest.raises(InputError, match=cause):
+        found()
+
+
+def test_given_columns_are_followed_and_absent_ones_refused():
+    images()
+    table("l,r,label,c,p,q", lambda n: f"{29 - n}.png,{n}.png,x,{NAMES[n]},{HELD[-n]},{HELD[n]}")
+    flags = {"image_column": "r", "label_column": "c", "split_column": "q"}
+    assert found(**flags) == (NAMES, HELD)
+    assert "Not using the column(s) l, label, p of labels.csv" in said(**flags)
+    for name in ("label", "split", "group"):
+        with pytest.raises(InputError, match=f"--{name}-column nope; choose from l, r"):
+            found(**flags | {f"{name}_column": "nope"})
+
+
+@pytest.mark.parametrize("gap", ["NA", "#N/A", "nan", "", "None"])
+def test_a_missing_label_is_no_class(gap):
+    images()
+    table("file,label", lambda n: f"{n}.png,{LABELS[n] if n else gap}")
+    assert found()[0] == [None, *map(str, LABELS[1:])]
+    assert "Leaving out 1 images" in said()
+
+
+@pytest.mark.parametrize("names", [["a", "b", "None"], ["-1", "0", "1"], ["AS", "EU", "NA"]])
+def test_what_only_looks_missing_is_a_class_in_every_source(names):
+    labels = [names[label] for label in LABELS]
+    images()
+    table("file,label", lambda n: f"{n}.png,{labels[n]}")
+    parquet.write_table(pyarrow.table({"image": [*map(png, range(30))], "y": labels}), "a.parquet")
+    np.savez("a.npz", x=PIXELS, y=labels)
+    assert found()[0] == found("a.parquet")[0] == found("a.npz")[0] == labels
+
+
+def test_shards_are_no_classes():
+    images(lambda n: f"SKIN_images_part_{n % 2}")
+    table("image_id,dx,age", lambda n: f"{n},{NAMES[n]},{20 + n % 7}", "SKIN_metadata.csv")
+    with pytest.raises(InputError, match="--label-column dx or --label-column age"):
+        found()
+    assert found(label_column="dx")[0] == NAMES
+
+
+def test_a_labels_file_wins_over_folders_but_moras_own_output_never_does():
+    images(lambda n: f"{'pq'[n % 2]}/{NAMES[n]}")
+    table("file,class,confidence", lambda n: f"{n}.png,{NAMES[n]},0.9")
+    assert opened().classes == ["p", "q"]
+    assert "labels.csv: it is moras's own output" in said()
+    table("file,class", lambda n: f"{n}.png,{NAMES[n]}")
+    assert found()[0] == NAMES
+    assert opened(labels=("none",)).classes == ["p", "q"]
+
+
+@pytest.mark.parametrize("line", ["{name}/{n}", "{name}/{n}.png {number}"])
+def test_lists_give_the_splits_of_class_folders(line):
+    images(lambda n: f"images/{NAMES[n]}")
+    for name, rows in (("trainlist01", range(21)), ("testlist01", range(21, 30))):
+        table("", lambda n: line.format(name=NAMES[n], n=n, number=n % 3), f"meta/{name}.txt", rows)
+    Path("data/boxes.xlsx").write_text("x")
+    assert found() == (NAMES, HELD)
+    assert "Not using boxes.xlsx" in said()
+
+
+def test_split_folders_hold_below_other_folders():
+    images(lambda n: f"images/{HELD[n]}")
+    table("file,label", lambda n: f"{n}.png,{NAMES[n]}")
+    assert found() == (NAMES, HELD)
+
+
+def test_pixels_may_be_in_the_table():
+    header = ",".join(f"pixel{n}" for n in range(192))
+    table(f"{header},label", lambda n: f"{','.join(map(str, PIXELS[n].ravel()))},{NAMES[n]}")
+    assert found()[0] == NAMES
+    usage = {"train": "Training", "test": "PrivateTest"}
+    grey = [" ".join(map(str, image[..., 0].ravel())) for image in PIXELS]
+    table("emotion,pixels,Usage", lambda n: f"{NAMES[n]},{grey[n]},{usage[HELD[n]]}")
+    assert found() == (NAMES, HELD)
+
+
+def test_each_parquet_file_has_its_own_order_of_classes_and_may_be_a_link():
+    Path("data").mkdir()
+    for split, order, rows in (("train", "abc", range(21)), ("test", "cab", range(21, 30))):
+        about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": [*order]}}}})}
+        cells = {"image": [*map(png, rows)], "label": [order.index(NAMES[n]) for n in rows]}
+        parquet.write_table(pyarrow.table(cells, metadata=about), f"blob-{split}")
+        Path(f"data/{split}-00000-of-00001.parquet").symlink_to(f"../blob-{split}")
+    assert found() == (NAMES, HELD)
+    assert found("data/train-00000-of-00001.parquet")[0][:21] == NAMES[:21]
+
+
+def test_frames_datasets_and_arrays_bring_their_other_columns():
+    images()
+    others = {"label": NAMES, "set": HELD, "patient_id": np.arange(30) // 3}
+    frame = pandas.DataFrame({"path": [f"data/images/{n}.png" for n in range(30)], **others})
+    rows = frame.drop(columns="path").assign(image=list(PIXELS)).to_dict("records")
+    np.savez("a.npz", images=PIXELS, **others)
+    for path in (stored_as_file(frame), stored_as_file(rows), "a.npz"):
+        assert found(path) == (NAMES, HELD)
+        assert opened(path).groups.sources == ["the column patient_id"]
+
+
+def test_further_pages_are_named():
+    write_class_folders(Path("data"), PIXELS, LABELS)
+    first, *others = map(Image.fromarray, PIXELS[:3] // 2)
+    first.save("data/class00/stack.tif", save_all=True, append_images=others)
+    assert "first page of 1 files, such as " in said()
+
+
+def test_inspect_counts_and_shows_samples_and_copies(monkeypatch, capsys):
+    images(lambda n: ["<b>", "b", "c"][n % 3])
+    Image.fromarray(PIXELS[0, :, ::-1]).save("data/<b>/mirrored.png")
+    monkeypatch.chdir("data")
+    for _ in range(2):  # its own folder does not become a class
+        result = moras.inspect(".")
+    assert result.counts["b"] == {"train": 6, "val": 2, "test": 2}
+    assert "1 pairs of near copies" in capsys.readouterr().out
+    page = result.page.read_text()
+    assert "<b>" not in page
+    assert "&lt;b&gt;/mirrored.png" in page
+    assert page.count("<img") == 4
