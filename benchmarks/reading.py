@@ -31,10 +31,11 @@ def reading(count: int) -> str:
 
 
 def finding(count: int) -> str:
-    """One scene with noise, in one class. A hundredth are mirrored copies with less noise."""
+    """One noisy scene, mirrored in half of the images. A hundredth are mirrored near copies."""
     rng, copies = np.random.default_rng(0), count // 100
     scene = Image.fromarray(rng.integers(40, 216, (6, 6, 3), np.uint8)).resize((16, 16))
     pixels = np.asarray(scene).T + 8 * rng.standard_normal((count, 3, 16, 16), np.float32)
+    pixels[::2] = pixels[::2, ..., ::-1]
     pixels[:copies] = pixels[-copies:, ..., ::-1] + rng.normal(0, 1, (copies, 3, 16, 16))
     images = Labelled.ordered(pixels.clip(0, 255).astype(np.uint8), np.zeros(count, np.int64))
     start = time.process_time()

@@ -22,6 +22,7 @@ from moras.errors import InputError
 
 IMAGE_NAMES = r"(image|img|file|photo|picture)s?(file)?(name|path|id)?|path|pixelvalues|x"
 LABEL_NAMES = r"labels?|finelabel|class|classname|category|target|y"
+SPLIT_NAMES = r".*split.*|(sub|data)?set|usage|partition|phase"
 GEOMETRY_NAMES = r"[xy](min|max|\d)?|[wh]|width|height|left|top|row|col"
 GROUP_NAMES = r"patient|subject|lesion|person|specimen|video|session|series|study|groups?"
 TRUTHS = dict.fromkeys(("1", "true", "yes", "t", "y", "wahr"), True)
@@ -70,6 +71,11 @@ class Table:
     def take(self, part: str, names: Sequence[str]) -> list[list[Any]]:
         self.parts[part] = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
         return [self.columns.pop(name) for name in names]
+
+    def followed(self, part: str, wanted: str) -> bool:
+        return part in self.parts and _plain(self.parts[part]).startswith(
+            _plain(wanted.split(",")[0])
+        )
 
     def refuse(self, part: str, names: Iterable[str]) -> NoReturn:
         flags = " or ".join(f"--{part}-column {shlex.quote(name)}" for name in names)
@@ -195,7 +201,7 @@ def take_splits(table: Table, options: TableOptions) -> list[str | None]:
             strange = {cell for cell in known if not known[cell]} - missing_labels(known)
             if not strange:
                 readings[name] = [known[cell] for cell in cells]
-            elif name in names or len(set(known.values())) > 2:
+            elif name in names or is_named(name, SPLIT_NAMES) or len({*known.values()}) > 2:
                 raise Ambiguous(
                     f"{table.where(cells.index(min(strange)))} has the split {min(strange)!r}, "
                     "not train, val or test; correct it, or give --split-column none"

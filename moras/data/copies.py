@@ -1,5 +1,6 @@
 """Near copies: one image that was saved again, resized, mirrored or turned by quarters."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from scipy.fft import dctn
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from moras.data.cache import MIN_FILES, remembered
 from moras.data.labelled import COLOUR_SIDE, SKETCH_SIDE, SKETCH_VALUES, Labelled, sketch
 
 # In levels of 255, on sketches. The second keeps images apart that differ in a small defect.
@@ -52,6 +54,15 @@ class Sketches(NamedTuple):
 
 def with_copies(hashes: NDArray[np.uint64], pairs: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.concatenate([hashes, pairs[:, ::-1][np.isin(pairs, hashes)]])
+
+
+def remembered_pairs(images: Sketches, key: object) -> NDArray[np.uint64]:
+    """`key` names them in the cache."""
+    if len(images.labels) < MIN_FILES:
+        return copy_pairs(images)
+    signature = hashlib.blake2b(b"".join(map(np.ndarray.tobytes, images)), digest_size=16)
+    found = remembered(["pairs", key], signature.hexdigest(), lambda: {"p": copy_pairs(images)})
+    return found["p"]
 
 
 def copy_pairs(images: Sketches) -> NDArray[np.uint64]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moras.data.copies import Sketches, copy_pairs
+from moras.data.copies import Sketches, remembered_pairs
 from moras.data.decoding import Files, Sizing, resized, with_channels
 from moras.data.digits import Digits
 from moras.data.first_copies import with_copies_grouped
@@ -178,7 +178,7 @@ class Dataset:
             return parts, None
         pairs = np.empty((0, 2), np.uint64)
         if options.near_copies:
-            pairs = copy_pairs(Sketches.of(*parts.values()))
+            pairs = remembered_pairs(Sketches.of(*parts.values()), [self.own, options.for_table])
         rows = {} if options.group_column == NONE else self.images.table.rows
         groups = Groups(parts, rows, pairs, sum(not self.has(s) for s in ("val", "test")))
         return {s: replace(p, groups=groups.copy_numbers(p)) for s, p in parts.items()}, groups

@@ -21,8 +21,9 @@ def class_folders(root: Path, folders: dict[str, Path]) -> ImageTable:
     for split, folder in folders.items():
         names, count = subfolders(folder), len(table.rows)
         table.classes = table.classes or sorted(set(map(as_text, names)))
+        classes = set(table.classes)
         for name in names:
-            if (label := as_text(name)) not in table.classes:
+            if (label := as_text(name)) not in classes:
                 first = next(iter(folders))
                 raise InputError(f"{folder} has the class {name}, which the {first} split lacks")
             if not (files := image_files(folder / name)) and split == "train":
@@ -162,10 +163,9 @@ def _holds_tables(folder: Path) -> bool:
 
 def _holds_results(folder: Path) -> bool:
     """They land among the classes when a command is run from there."""
+    homes = [folder, *folder.iterdir()] if folder.name == "runs" else [folder]
     markers = ("run.json", "evaluations/chunks.jsonl", INSPECTION_FILE)
-    if folder.name == "runs" and any(any(folder.glob(f"*/{name}")) for name in markers):
-        return True
-    return any((folder / name).exists() for name in markers)
+    return any(os.access(f"{home}/{name}", os.F_OK) for home in homes for name in markers)
 
 
 def _walk(folder: Path | str, depth: int) -> Iterator[str]:

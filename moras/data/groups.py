@@ -83,7 +83,9 @@ class Groups:
         units = components(len(self._hashes), self._hashes.searchsorted(self.pairs))
         names: list[object] = [("group", group) for group in self._groups[images].tolist()]
         members: dict[tuple[int, object], list[int]] = {}
-        for row in sorted(np.flatnonzero(is_cut), key=lambda row: _in_order(self._origins[row])):
+        for row in sorted(
+            np.flatnonzero(is_cut).tolist(), key=lambda row: _in_order(self._origins[row])
+        ):
             names[row] = None
             members.setdefault((self._labels[row], self._groups[images[row]]), []).append(row)
         for group, rows in members.items():

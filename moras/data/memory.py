@@ -131,11 +131,8 @@ def _cell(value: Any) -> bytes | str | None:
     if isinstance(value, bytes):
         return value
     text = as_cell(value.tolist() if hasattr(value, "tolist") else value)
-    return (
-        str(Path(text).expanduser().absolute())
-        if is_image(text) and os.path.exists(text)
-        else text or None
-    )
+    is_file = is_image(text) and Path(text).expanduser().is_file()
+    return str(Path(text).expanduser().absolute()) if is_file else text or None
 
 
 def _numpy(value: Any) -> NDArray[Any]:

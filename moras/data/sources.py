@@ -102,7 +102,11 @@ def contradiction(rows: Rows, others: Rows, *, in_splits: bool = True) -> str | 
             if in_splits and row.split and other.split and row.split != other.split:
                 return origin
             labels = {row.label, other.label}
-            if len({*map(label_key, labels)}) > 1 and not missing_labels(labels):
+            if (
+                len(labels) > 1
+                and len({*map(label_key, labels)}) > 1
+                and not missing_labels(labels)
+            ):
                 return origin
     return None
 

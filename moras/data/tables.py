@@ -24,7 +24,9 @@ def read_rows(path: Path) -> list[Line]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES // 10**6} MB")
-        decoded = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100).best()
+        fitting = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100)
+        # Its own ranking can take UTF-8 with few words for Windows-1252.
+        decoded = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
         if decoded is None:
             raise ValueError("it is not text; save it as CSV UTF-8")
         text, kind = re.sub(r"\r\n?", "\n", str(decoded)), path.suffix.lower()

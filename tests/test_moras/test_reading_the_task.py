@@ -14,8 +14,8 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from moras.data import Dataset, Labelled
 from moras.data.copies import Sketches, components, copy_pairs
-from moras.data.first_copies import with_copies_grouped
 from moras.data.decoding import Sizing, decode, survey, upright_size
+from moras.data.first_copies import with_copies_grouped
 from moras.data.mirroring import mirroring_matters
 
 RNG = np.random.default_rng(0)

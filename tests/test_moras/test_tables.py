@@ -32,7 +32,7 @@ def images(place=lambda n: "images"):
 
 def table(header, row, name="labels.csv", rows=range(30)):
     Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-    Path("data", name).write_text("\n".join([header, *map(row, rows)]))
+    Path("data", name).write_text("\n".join([header, *map(row, rows)]), "utf-8")
 
 
 def opened(path="data", **options):
@@ -82,6 +82,7 @@ def test_values_and_names_together_tell_the_columns(header, row):
         ("file,label", lambda n: f"{n}.png,{'a|b' if n == 4 else NAMES[n]}", "6 .* several labels"),
         ("file,label", lambda n: f"{n}.png,\"['a', 'b']\"", "several labels"),
         ("file,a,b,c", lambda n: f"{n}.png,{n % 2},{n // 20},1", "several labels"),
+        ("file,label,set", lambda n: f"{n}.png,a,{'train' if n else 'new'}", "the split 'new'"),
         ("left,right,label", lambda n: f"{n}.png,{29 - n}.png,a", "left or --image-column right"),
         ("file,label,is_valid", lambda n: f"{n}.png,a,{n > 1}", "is_valid or --split-column none"),
         ("file,label,a,b", lambda n: f"{n}.png,x,{HELD[n]},{HELD[-n]}", "a or --split-column b"),
@@ -121,6 +122,14 @@ def test_what_only_looks_missing_is_a_class_in_every_source(names):
     parquet.write_table(pyarrow.table({"image": [*map(png, range(30))], "y": labels}), "a.parquet")
     np.savez("a.npz", x=PIXELS, y=labels)
     assert found()[0] == found("a.parquet")[0] == found("a.npz")[0] == labels
+
+
+def test_utf_8_is_never_taken_for_another_encoding():
+    images()
+    names = ["red fox", "Öl", "冯闭绷铲"]
+    line = '{{"file_name": "{}.png", "label": "{}"}}'
+    table("", lambda n: line.format(n, names[n % 3]), "labels.jsonl")
+    assert opened().classes == names
 
 
 def test_shards_are_no_classes():

@@ -1,0 +1,131 @@
+"""All that could give a user's labels and splits: the folders' names, and each table and list."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from moras.data.columns import Ambiguous, Table, label_candidates
+from moras.data.finding import Finder
+from moras.data.folders import TABLE_SUFFIXES, is_image, own_folders, unwrapped
+from moras.data.reading import NONE, TableOptions
+from moras.data.rows import ImageTable
+from moras.data.sources import LABEL_WORDS, Source
+from moras.data.split_names import split_named, split_within
+from moras.errors import InputError
+
+FIRST_LABEL_FILES = r"metadata|.*labels?|_?(annotations?|classes)|(train|val|test)\w*"
+PREDICTIONS = r"(?i)pred(s?\b|s?_|ict)|submission|results?\b"
+SHARDS = r"(?i)(.*[\W_])?(part|shard|batch|chunk|images)[\W_]?\d+"
+UNREAD_SUFFIXES = (".json", ".xls", ".xlsx", ".ods", ".xml", ".mat", ".npz")
+
+
+class Candidates:
+    def __init__(self, place: Path, options: TableOptions) -> None:
+        self.is_folder, self.options = place.is_dir(), options
+        self.root = (place if self.is_folder else place.parent).resolve()
+        self.finder = Finder(self.root)
+        self.inner = unwrapped(self.root) if self.is_folder else self.root
+        names = [*([] if self.is_folder else [place.name]), *(options.labels or ())]
+        self.given = [self.root / name for name in dict.fromkeys(names) if name != NONE]
+        self.passed: dict[str, list[str]] = {}  # the files that were passed over, by the reason
+        self.failure: InputError | None = None  # of a table, to tell if nothing gives labels
+        self.columns: dict[str, None] = {}
+        found = ImageTable(self.root, {})
+        with suppress(InputError):  # the folders need not be classes
+            found = own_folders(self.inner) if self.is_folder else found
+        self.has_folders = len(found.classes) > 1
+        are_shards = all(re.fullmatch(SHARDS, name) for name in found.classes)
+        self.folders = found if self.has_folders and not are_shards else None
+
+    def pass_over(self, path: Path, reason: str) -> None:
+        self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
+
+    @contextmanager
+    def _reading(self, path: Path, is_needed: object) -> Iterator[None]:
+        """A table that may be anything is passed over if it makes no sense."""
+        try:
+            yield
+        except InputError as error:
+            if path in self.given or (is_needed and not self.options.labels):
+                raise
+            self.failure = error if isinstance(error, Ambiguous) else self.failure or error
+            self.pass_over(path, str(error).replace(str(path), "it"))
+
+    def _paths(self) -> Iterator[tuple[Path, bool]]:
+        """The tables, each with whether it has the name and the place of a labels file."""
+        yield from ((path, True) for path in self.given)
+        files = self.finder.files if self.is_folder else []
+        for path in (Path(file) for file in files if not is_image(file)):
+            kind, stem = path.suffix.lower(), path.stem
+            if path in self.given or re.match("(?i)~|readme|licen[cs]e", stem):
+                continue
+            is_first = self.options.is_first_version and kind != ".parquet"
+            rest = re.sub(LABEL_WORDS, "", stem)
+            fits = bool(not rest or split_named(rest))
+            fits = bool(re.fullmatch(FIRST_LABEL_FILES, stem.lower())) if is_first else fits
+            is_home = self.inner.is_relative_to(path.parent) or split_named(path.parent.name)
+            is_named = fits and kind != ".txt" and bool(is_home or kind == ".parquet")
+            if kind in UNREAD_SUFFIXES or (kind == ".txt" and self.finder.find(stem, path)):
+                self.pass_over(path, "moras does not read such files in a folder")
+            elif kind not in TABLE_SUFFIXES:
+                continue
+            elif re.search(PREDICTIONS, stem):
+                self.pass_over(path, "the name is one for predictions; see --labels")
+            elif is_first and not is_named and (self.has_folders or kind == ".txt"):
+                self.pass_over(path, "--split-version 1 does not look for it")
+            else:
+                yield path, is_named
+
+    def _opened(self) -> list[Source]:
+        """The tables that hold or name images."""
+        opened = []
+        for path, is_named in self._paths():
+            with self._reading(path, is_named and "label" in path.stem.lower()):
+                table = Table.read(path, self.finder)
+                self.columns |= dict.fromkeys(table.columns)
+                source = Source(table, self.finder, self.options, is_named)
+                if source.is_own_output and path not in self.given:
+                    self.pass_over(path, "it is moras's own output")
+                else:
+                    opened.append(source)
+        logs = {s for s in opened if s.may_be_a_log and (self.folders or len(opened) > 1)}
+        for source in filter(logs.__contains__, opened):
+            self.pass_over(source.path, "its numbers may mean anything; see --labels")
+        options, there = self.options, {NONE, *self.columns}
+        absent: Any = {n: None for n in options.inherited if getattr(options, n) not in there}
+        self.options = replace(options, **absent)
+        return [source for source in opened if source not in logs]
+
+    def sources(self) -> list[Source]:
+        """With their rows. Labels are only guessed where no better source has any."""
+        opened, filled, options = self._opened(), [], self.options
+        found = {source: label_candidates(source.table, options.label_column) for source in opened}
+        sure = {source: names[0] for source, (names, is_sure) in found.items() if names and is_sure}
+        known = {"", *(self.folders.classes if self.folders else ())}
+        known.update(*(source.table.columns.get(name, ()) for source, name in sure.items()))
+        ranks = {source.is_named for source in sure}
+        forms = {(frozenset(source.names), *names) for source, (names, _) in found.items()}
+        is_settled = options.labels == (NONE,) or any(
+            found[s][0] for s in opened if s.path in self.given
+        )
+        for source in opened:
+            stem, own, source.options = source.path.stem, {*source.names}, options
+            is_meant = source.path in self.given or (source.is_named and "label" in stem.lower())
+            is_outranked = self.folders or any(rank >= source.is_named for rank in ranks)
+            # A competition's table of its test images lacks the column of labels.
+            is_narrower = any(own < wider and not own >= {*names} for wider, *names in forms)
+            is_unlabelled = is_narrower and split_within(stem) == "test"
+            with self._reading(
+                source.path, source.is_named or source in sure or split_within(stem)
+            ):
+                source.fill(
+                    with_labels=source.path in self.given or not is_settled,
+                    may_guess=(is_meant or not is_outranked) and not is_unlabelled,
+                    known=known,
+                )
+                filled.append(source)
+        return filled
