@@ -8,8 +8,8 @@ from moras.choosing.choose import choose
 from moras.choosing.facts import Facts
 from moras.settings.declarations import COMMANDS
 from moras.settings.sources import Sources
+from moras.training.context import Context
 from moras.training.costs import Estimator
-from moras.training.planning import Context
 from moras.training.probe import Probe
 from moras.workers.hardware import Hardware
 

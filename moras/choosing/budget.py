@@ -29,7 +29,7 @@ TIME_EXPONENT = 1.6  # how a step grows with the width, until that width has bee
 THREADS_EXPONENT = 0.65  # two threads are about 1.6 times as fast as one
 MIN_TIMED_STEPS, MAX_TIMED_STEPS = 10, 300
 MIN_STEPS, TOLERANCE = 20, 0.15
-MAX_EPOCHS, MIN_CAPPED_STEPS, EPOCHS_A_VALIDATION = 200, 3000, 8
+MAX_EPOCHS, MIN_CAPPED_STEPS, EPOCHS_A_VALIDATION = 150, 2000, 8
 PROBED_GENOMES, MIN_BUDGET, MIN_BUDGET_FOR_HALVING, MAX_BUDGET = 6, 2, 16, 400
 # In this order, what an evaluation gives up when the time is short. The margin attack stays.
 CUTS: tuple[Values, ...] = (
@@ -68,8 +68,8 @@ def fit_retraining(
         raise InputError("give --steps or --time-budget, not both")
     if has_width and "epochs" in draft.given:
         raise InputError("with both the width and --epochs fixed, --time-budget has nothing to set")
-    spec = facts.work(draft.settings()).new_spec(network)
-    ends = facts.start_timing(draft.settings(), spec, seconds) + seconds
+    ends = facts.start_clock() + seconds
+    terminal.note(f"Timing a few steps, for a budget of {terminal.duration(seconds)}")
     if has_width:
         spec = facts.network(draft.settings(), network)
         (timing,) = facts.timings(draft.settings(), [spec])
@@ -91,6 +91,7 @@ def _widest(
 ) -> tuple[TrainSpec, Timing]:
     """That can train on enough images in the time, or for the epochs that were asked for."""
     asked = draft.given.get("epochs", 0) * train.count
+    widths = [width for width in WIDTHS if width <= FIRST_WIDTH or not train.are_few]
     timed: dict[int, tuple[TrainSpec, Timing]] = {}
 
     def is_affordable(width: int) -> bool:
@@ -106,11 +107,13 @@ def _widest(
             width = same[0]  # it is at a limit
             break
         timed[width] = spec, facts.timings(draft.settings(), [spec])[0]
-        width = max(filter(is_affordable, WIDTHS), default=WIDTHS[0])
+        width = max(filter(is_affordable, widths), default=WIDTHS[0])
     # In a network of many small layers, a narrower one saves too little to be worth it.
     saves_little = timed[width][1].step > timed[FIRST_WIDTH][1].step / 2
     width = FIRST_WIDTH if width < FIRST_WIDTH and saves_little and not asked else width
-    draft.decide("time", "a wider network would see too few images in the time", channels=width)
+    is_capped = train.are_few and width == FIRST_WIDTH
+    reason = "learn so few images by heart" if is_capped else "see too few images in the time"
+    draft.decide("time", f"a wider network would {reason}", channels=width)
     return timed[width]
 
 

@@ -7,40 +7,26 @@ from fpbetter.images import batch_count
 from fpbetter.methods import named_method
 from fpbetter.training import epoch_sizes
 from moras.choosing import budget, recipes
+from moras.choosing.augmentation import choose_augmentation, suit_to_length
 from moras.choosing.budget import MIN_BUDGET_FOR_HALVING, Share
 from moras.choosing.draft import Draft
 from moras.choosing.facts import Facts, Training
-from moras.data.reading import DEFAULT_SIDE
+from moras.choosing.images import choose_batch, choose_images
 from moras.errors import InputError, as_input_error
-from moras.evaluation.teachers import PRETRAINED_SIDE
 from moras.settings.decision import Decision
 from moras.settings.declarations import Settings
-from moras.settings.sources import Request, Values, section_of, under_norm
+from moras.settings.sources import Request, section_of, under_norm
 from moras.training.checks import check_settings
-from moras.training.sizes import smallest_of
+from moras.training.sizes import NO_LIMITS, smallest_of
 from moras.training.spec import method_for, recipe_of
 from search_spaces import Architecture, find_space
-from search_spaces.catalog import has_one_size
-from search_spaces.external import is_timm, timm_config
 from search_spaces.resnet import DEEP
 
 BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
-MIN_STEPS_AN_EPOCH, MIN_BATCH = 16, 16
 MIN_SEARCH_STEPS, MIN_STEPS, FINE_TUNING_STEPS = 128, 640, 600
+STEPS_OF_FEW, MAX_EPOCHS_OF_FEW = 1800, 90
 # Few validation images cannot tell many candidates apart.
 IMAGES_A_CANDIDATE, MIN_CANDIDATES = 40, 16
-UNEVEN_RATIO, MIN_STRIDED_SIDE, EPOCHS_THAT_OVERFIT = 1.5, 24, 10
-EPOCHS_A_VALIDATION, EPOCHS_THAT_COLLAPSE = 8, 20
-FEW_PHOTOS, PHOTO_SIDE, SECONDS_FOR_PHOTOS, PHOTO_STEPS, MAX_PHOTO_EPOCHS = (
-    10_000,
-    64,
-    60,
-    1500,
-    200,
-)
-SHARP_SIDE, SECONDS_FOR_SHARP, NARROW_UP_TO, PHOTO_CHANNELS = 128, 240, 2000, 24
-MAX_FINE_TUNING_EPSILON = 4 / 255
-SHIFTS_FROM_EPOCH = {7: 1 / 32, 20: 1 / 16, 50: 1 / 8}  # as shares of an image's side
 
 
 def choose(
@@ -49,17 +35,18 @@ def choose(
     """It depends on its arguments alone. `share` is this stage's part of a run's time budget."""
     draft = Draft(kind, asked, recipes.complete_presets(asked.named, facts.dataset, facts.device))
     network = _recipe(draft, facts)
-    is_search = network is None
     if draft["table"]:
         _rounds(draft)
         _waves(draft, workers=1)
         return draft.decision({})
     check_settings(draft.settings(), network, facts.device)
-    if share and not is_search:
+    if share and network:
         draft.decide("time", "its share of the run's time", time_budget=share.seconds)
-    train = _images(draft, facts, network)
-    _batch(draft, facts)
-    _augmentation(draft, facts, train)
+    train = choose_images(draft, facts, network)
+    _few_images(draft, train)
+    choose_batch(draft, facts)
+    facts.check(draft.settings(), network or smallest_of(draft["space"]), asked.own)
+    choose_augmentation(draft, facts, train)
     if draft.gave({"channels", "cells"}):
         draft.decide("you", "you gave a size", equal_cost=False)
     if network is None:
@@ -67,7 +54,7 @@ def choose(
     else:
         _retraining(draft, facts, train, network, share)
     _rate(draft)
-    _against_overfitting(draft, facts, train)
+    suit_to_length(draft, facts, train)
     return draft.decision(facts.measured)
 
 
@@ -94,7 +81,8 @@ def _recipe(draft: Draft, facts: Facts) -> Architecture | None:
     if method != values["method"]:
         draft.decide("default", "this network has no branches to skip", method=method)
     if (network and network.config) or "fine-tuning" in draft.presets:
-        row = recipes.FINE_TUNING | (recipes.RELEARNING if _undoes_pretraining(draft) else {})
+        relearns = recipes.undoes_pretraining(draft["norm"], draft["epsilon"])
+        row = recipes.FINE_TUNING | (recipes.RELEARNING if relearns else {})
         draft.start_from(row, "default", "it suits a pretrained network")
     with as_input_error():
         draft.start_from(dict(named_method(method).advised), "default", f"it suits {method}")
@@ -111,85 +99,15 @@ def _default_network(draft: Draft) -> None:
     draft.decide("default", "it has the best network that we know", space=BEST_SPACE, arch=text)
 
 
-def _undoes_pretraining(draft: Draft) -> bool:
-    """At so large an epsilon, little of a pretrained network's features is of use."""
-    return bool(draft["norm"] == "linf" and draft["epsilon"] > MAX_FINE_TUNING_EPSILON)
+def _few_images(draft: Draft, train: Training) -> None:
+    if not train.are_few or draft.usual["fit_head"] or not {"cpu", "gpu"} & {*draft.presets}:
+        return
+    row = {name: min(draft.usual[name], most) for name, most in recipes.FEW_IMAGES_SIZES.items()}
+    row |= recipes.FEW_IMAGES if draft["method"] == "fp-better+" else {}
+    draft.start_from(row, "data", "a network soon learns so few images by heart")
 
 
-def _working_size(draft: Draft, facts: Facts, network: Architecture | None) -> tuple[int, str]:
-    """The side, or 0 for the images' own, and the reason."""
-    # Models that are compared get one size, which suits the most demanding of them.
-    others = [name for name in draft.request.rivals if has_one_size(name)]
-    if rival := next(filter(is_timm, others), others[0] if others else None):
-        network = facts.architecture(rival, "darts")
-    if network and network.config and (side := timm_config(network)["side"]):
-        return side, "the network takes no other size"
-    if not (photos := facts.photos):
-        return 0, ""
-    if network and network.config:
-        side = PHOTO_SIDE if _undoes_pretraining(draft) else PRETRAINED_SIDE
-        return side, "it suits a pretrained network at this epsilon"
-    seconds, count = draft["time_budget"] or math.inf, f"{photos.count:,} photos"
-    if seconds < SECONDS_FOR_PHOTOS or photos.count > FEW_PHOTOS:
-        return DEFAULT_SIDE, f"{count}, and no time for more pixels"
-    # A genome's stem takes longer strides over more pixels. Other networks would only get slower.
-    is_cheap = (not network or network.genes) and photos.count <= NARROW_UP_TO
-    is_sharp = is_cheap and seconds >= SECONDS_FOR_SHARP and photos.side >= SHARP_SIDE
-    return SHARP_SIDE if is_sharp else PHOTO_SIDE, f"{count}, and time for them"
-
-
-def _images(draft: Draft, facts: Facts, network: Architecture | None) -> Training:
-    """How they are read, the pixels with the stem's stride, and the split."""
-    if facts.is_own:
-        draft.decide("data", "these are your own images", near_copies=True)
-        draft.decide("data", "the files use no more", bit_depth=facts.bit_depth)
-    if not draft.usual["image_size"] and (found := _working_size(draft, facts, network))[0]:
-        draft.decide("data", found[1], image_size=found[0])
-    if (most := facts.max_val_images(draft.settings())) < draft.usual["val_images"]:
-        draft.decide("data", "no more can be spared", val_images=most)
-    rest = facts.training(draft.settings(train_images=None)).count
-    if rest <= (draft.usual["train_images"] or rest):
-        draft.decide("data", "these are all the others", train_images=rest)
-    train = facts.training(draft.settings())
-    side, usual = min(train.shape[1:]), draft.usual["stem_stride"]
-    if facts.is_own and side < MIN_STRIDED_SIDE:
-        draft.decide("data", "the images are small", stem_stride=1)
-    elif facts.photos:  # a preset without a stride is for a GPU, which can afford larger maps
-        stride = min(4, max(usual, side // (24 if usual > 1 else 64)))
-        draft.decide("data", f"it keeps {side} pixels cheap", stem_stride=stride)
-    if facts.is_own:
-        reason = f"the largest class is {train.imbalance:.1f} times the smallest"
-        draft.decide("data", reason, balance=bool(train.imbalance > UNEVEN_RATIO))
-    return train
-
-
-def _batch(draft: Draft, facts: Facts) -> None:
-    train = facts.training(draft.settings(train_images=None))
-    draft.rate_is_for = draft.usual["batch_size"]
-    size = max(MIN_BATCH, train.count // MIN_STEPS_AN_EPOCH)
-    if size < draft.usual["batch_size"] and not draft.usual["fit_head"]:
-        draft.decide(
-            "data", f"an epoch then has {batch_count(train.count, size)} steps", batch_size=size
-        )
-
-
-def _augmentation(draft: Draft, facts: Facts, train: Training) -> None:
-    if facts.dataset in ("mnist", "svhn"):
-        draft.decide("data", "mirroring changes a digit", flip=False)
-    if facts.is_own and draft["flip"] and "flip" not in draft.given:
-        flip = facts.may_be_mirrored(draft.settings())
-        draft.decide("data", f"mirroring changes {'no' if flip else 'the'} class", flip=flip)
-    # Where mirroring matters, as with text, a crop may change the class too.
-    if facts.photos and train.count <= FEW_PHOTOS and draft["flip"] and draft.given.get("crop", 1):
-        row: Values = {"zoom": 0.5, "turn": 17.0}
-        if not draft.usual["fit_head"]:
-            row |= {"jitter": 0.2} | (recipes.FEW_PHOTOS if draft["method"] == "fp-better+" else {})
-        if train.count <= NARROW_UP_TO:  # a wider network only learns them by heart sooner
-            row["channels"] = min(draft.usual["channels"], PHOTO_CHANNELS)
-        draft.start_from(row, "data", "a network soon learns so few photos by heart")
-
-
-def _usual_length(draft: Draft, facts: Facts, train: Training, fewest: int, of_photos: int) -> None:
+def _usual_length(draft: Draft, facts: Facts, train: Training, fewest: int, of_few: int) -> None:
     """At least so many steps, since a preset's epochs are for many images."""
     steps, epochs = batch_count(train.count, draft["batch_size"]), draft.usual["epochs"]
     if facts.is_own:
@@ -200,8 +118,8 @@ def _usual_length(draft: Draft, facts: Facts, train: Training, fewest: int, of_p
     if draft.usual["fit_head"]:
         epochs = math.ceil(FINE_TUNING_STEPS / steps)
     elif facts.is_own:
-        zoomed = min(MAX_PHOTO_EPOCHS, math.ceil(of_photos / steps)) * (draft.usual["zoom"] < 1)
-        epochs = max(math.ceil(fewest / steps), zoomed)
+        few = min(MAX_EPOCHS_OF_FEW, math.ceil(of_few / steps)) if train.are_few else 0
+        epochs = max(math.ceil(fewest / steps), few)
     if epochs > draft.usual["epochs"]:
         draft.start_from({"epochs": epochs}, "data", f"they give {epochs * steps:,} steps")
 
@@ -220,9 +138,11 @@ def _retraining(
     draft: Draft, facts: Facts, train: Training, network: Architecture, share: Share | None
 ) -> None:
     """The width, the evaluation's effort and the length."""
-    _usual_length(draft, facts, train, MIN_STEPS, PHOTO_STEPS)
+    _usual_length(draft, facts, train, MIN_STEPS, STEPS_OF_FEW)
     if section_of(draft.kind) == "retrain":
         _effort(draft, facts, network)
+    if any(draft[name] for name in NO_LIMITS):
+        draft.decide("you", "the layers before it need the room", hidden_units=0)
     if draft["time_budget"] and not (draft["steps"] and draft.gave({"channels"})):
         spec = budget.fit_retraining(draft, facts, train, network, share)
     else:
@@ -292,23 +212,3 @@ def _rate(draft: Draft) -> None:
     if rate != draft.usual["learning_rate"]:
         reason = f"it suits {optimizer} with batches of {draft['batch_size']}"
         draft.decide("default", reason, learning_rate=rate)
-
-
-def _against_overfitting(draft: Draft, facts: Facts, train: Training) -> None:
-    """Shifts and noise slow a short training down, and keep a long one from overfitting."""
-    epochs, side = draft["epochs"], min(train.shape[1:])
-    reason, changes = f"it suits {epochs:,} epochs", Values()
-    if epochs <= min(SHIFTS_FROM_EPOCH):
-        changes |= {"zoom": 1.0, "turn": 0.0, "jitter": 0.0}
-    if facts.is_own and epochs > EPOCHS_THAT_OVERFIT:
-        changes["crop"] = True
-    if draft["method"] == "fp-better+":
-        if draft.usual["validations"] and not draft["time_budget"]:
-            changes["validations"] = max(draft.usual["validations"], epochs // EPOCHS_A_VALIDATION)
-        if side >= MIN_STRIDED_SIDE:  # a pixel is much of a smaller image
-            shares = [share for start, share in SHIFTS_FROM_EPOCH.items() if epochs > start]
-            changes["crop"] = bool(shares)
-            changes |= {"shift": round(max(shares) * side)} if shares else {}
-            if epochs > EPOCHS_THAT_COLLAPSE and not draft.usual["fit_head"]:
-                changes["noise"] = None  # the method's own, which is wider
-    draft.decide("time", reason, **changes | ({"crop": True} if draft.given.get("shift") else {}))

@@ -5,13 +5,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moras.errors import as_input_error
+from moras.evaluation.refusals import check_evaluation
 from moras.evaluation.teachers import Teacher, open_teacher
 from moras.output import terminal
+from moras.settings.declarations import EvaluationOptions
 from moras.settings.sources import Values
+from moras.training import trial
+from moras.training.checks import check_with_data
+from moras.training.context import Context
 from moras.training.costs import Estimator
-from moras.training.planning import Context
 from moras.training.probe import PROBED_STEPS, Probe, Timing
 from moras.training.sizes import sized, within_latency
 from moras.training.spec import TrainSpec
@@ -19,6 +24,10 @@ from moras.training.transfer import MakeTransferImages
 from moras.training.workload import Workload
 from moras.workers.pool import check_machine
 from search_spaces import Architecture, find_architecture
+
+FEW_IMAGES = 10_000
+Labels = NDArray[np.int64]
+Losses = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class Training:
     count: int
     shape: tuple[int, ...]
     imbalance: float  # the largest class over the smallest
+    are_few: bool  # they are the user's own, and a network soon learns them by heart
 
 
 class Facts:
@@ -47,6 +57,7 @@ class Facts:
         self.is_own = bool(context.dataset.own)
         self.measured: Values = {}
         self._teacher: Teacher | None = None
+        self._started: float | None = None
 
     def architecture(self, text: str | None, space: str) -> Architecture | None:
         with as_input_error():
@@ -61,6 +72,10 @@ class Facts:
     def bit_depth(self) -> int:
         return self.context.dataset.bit_depth
 
+    @property
+    def has_val_split(self) -> bool:
+        return self.context.dataset.has("val")
+
     def work(self, settings: Any) -> Workload[Any]:
         return Workload(self.context.as_in(settings.model_dump()), settings)
 
@@ -73,12 +88,39 @@ class Facts:
     def training(self, settings: Any) -> Training:
         train = self.work(settings).split.train
         counts = np.bincount(train.labels)
-        found = Training(len(train), train.image_shape, counts.max() / max(1, counts.min()))
+        are_few = self.is_own and len(train) <= FEW_IMAGES
+        found = Training(
+            len(train), train.image_shape, counts.max() / max(1, counts.min()), are_few
+        )
         self.measured.setdefault("training images", asdict(found))
         return found
 
-    def may_be_mirrored(self, settings: Any) -> bool:
-        return self.work(settings).context.dataset.may_be_mirrored
+    def check(self, settings: Any, architecture: Architecture, given: Values) -> None:
+        """So that bad input shows before anything is trained or timed."""
+        work = self.work(settings)
+        check_with_data(settings, work.split.train, is_own=self.is_own)
+        work.new_spec(architecture)
+        if isinstance(settings, EvaluationOptions):
+            check_evaluation(settings, given, work.scored, work.context.dataset.classes)
+        self.teacher(settings)
+
+    def trials(self, settings: Any, *augmentations: Values) -> tuple[Labels, list[Losses]]:
+        """The validation images' labels, and their losses after a short training with each."""
+        dataset, known = self.work(settings).context.dataset, self.context.trials
+        split = dataset.split(None, dataset.max_val_images)
+        train, val = split.train[: trial.TRAINING_IMAGES], split.val[: trial.VALIDATION_IMAGES]
+        keys = [f"{split.fingerprint()} {train.image_shape} {each}" for each in augmentations]
+        if missing := {k: a for k, a in zip(keys, augmentations, strict=True) if k not in known}:
+            self.start_clock()
+            terminal.note(f"Trying {len(missing)} augmentation(s) in short trainings")
+            allocation = self.context.hardware.allocate(len(missing), trial.BYTES)
+            tasks = [trial.AugmentationTrial(a, len(dataset.classes)) for a in missing.values()]
+            arrays = train.arrays("train") | val.arrays("val")
+            losses: Any = Estimator(self.context, allocation).measure(tasks, arrays)
+            known |= zip(missing, losses, strict=True)
+        for key, augmentation in zip(keys, augmentations, strict=True):
+            self.measured[f"loss with {augmentation}"] = round(float(known[key].mean()), 3)
+        return val.labels, [known[key] for key in keys]
 
     def teacher(self, settings: Any) -> Teacher | None:
         work, name = self.work(settings), getattr(settings, "teacher", None)
@@ -112,12 +154,13 @@ class Facts:
         task = MakeTransferImages.beside(spec, settings, "val")
         return estimator.source_seconds(task, self.work(settings).split.arrays())
 
-    def start_timing(self, settings: Any, spec: TrainSpec, seconds: float) -> float:
-        """The time at which the workers were ready. A budget is not for starting Python."""
-        self.teacher(settings)
-        self.estimator(settings, spec).measure([check_machine], self.work(settings).arrays())
-        terminal.note(f"Timing a few steps, for a budget of {terminal.duration(seconds)}")
-        return self.now()
+    def start_clock(self) -> float:
+        """The time at which the first worker was ready. A budget is not for starting Python."""
+        if self._started is None:
+            allocation = self.context.hardware.allocate(1, trial.BYTES)
+            Estimator(self.context, allocation).measure([check_machine], {})
+            self._started = self.now()
+        return self._started
 
     def now(self) -> float:
         """In seconds since the command began."""

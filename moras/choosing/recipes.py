@@ -38,7 +38,7 @@ ROWS: dict[str, Values] = {
     "cpu fp-better+": USUAL_RECIPE,
     "cpu fp-better+ retrain": {"sampled_share": 0.4, "validations": 2},
     "cpu trunk search": {"channels": 32, "epochs": 3, "train_images": 45000, "transfer_epochs": 1},
-    "cpu trunk retrain": {"channels": 48, "epochs": 8},
+    "cpu trunk retrain": {"channels": 48, "epochs": 8, "hidden_units": 256},
     "cpu trunk": {"equal_cost": True},
     "cpu dense": {"cells": 2},
     "cpu dense retrain": {"epochs": 12},
@@ -60,7 +60,9 @@ ROWS: dict[str, Values] = {
     "gpu resnet retrain": {"channels": 64},
 }
 
-FEW_PHOTOS = {"label_smoothing": 0.3, "momentum": 0.9, "clean_share": 0.0, "ramp": 0.3}
+FEW_IMAGES = {"label_smoothing": 0.2, "noise": 0.5, "project": False, "momentum": 0.9}
+FEW_IMAGES |= {"clean_share": 0, "ramp": 0.3, "clean_weight": 1}
+FEW_IMAGES_SIZES = {"channels": 32, "hidden_units": 128}
 FINE_TUNING = {"fit_head": True, "optimizer": "muon", "learning_rate": 0.016, "momentum": 0.8}
 FINE_TUNING |= {"label_smoothing": 0.1, "schedule": "trapezoid", "batch_size": 32, "epochs": 3}
 FINE_TUNING |= {"noise": 2, "clean_share": 0, "ramp": 0.3, "sampled_share": 0, "validations": 3}
@@ -68,6 +70,11 @@ RELEARNING = {"learning_rate": 0.06, "label_smoothing": 0.3}  # at the gentle ra
 # For an optimiser that is not the recipe's own.
 RATES = {"muon": 0.14, "sgd": 0.1, "adamw": 0.001}
 FINE_TUNING_RATES = {"sgd": 0.01, "adamw": 0.002}
+
+
+def undoes_pretraining(norm: str, epsilon: float) -> bool:
+    """At so large an epsilon, little of a pretrained network's features is of use."""
+    return norm == "linf" and epsilon > 4 / 255
 
 
 def default_preset(dataset: str, device: str) -> str:

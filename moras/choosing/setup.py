@@ -34,7 +34,7 @@ from moras.storage.folder import (
     is_same_code,
 )
 from moras.training.checks import check_settings, check_with_data, code_fingerprint
-from moras.training.planning import Context
+from moras.training.context import Context
 from moras.training.sizes import sized
 from moras.training.spec import TrainSpec
 from moras.training.workload import Workload

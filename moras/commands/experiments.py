@@ -16,8 +16,8 @@ from moras.pipeline.stage import Run
 from moras.results import ComparisonResult, RunResult, SearchResult, TuningResult
 from moras.settings.declarations import CalibrateSettings, SearchSettings, TuneSettings
 from moras.settings.sources import Sources
+from moras.training.context import Context
 from moras.training.model import model_folder
-from moras.training.planning import Context
 
 
 def search_result(search: Search, archive: Archive) -> SearchResult:

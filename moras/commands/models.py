@@ -39,8 +39,8 @@ from moras.settings.sources import (
 )
 from moras.storage.folder import RUNS, locked
 from moras.training.checks import check_contrast
+from moras.training.context import SHARED_DEFAULTS, Context
 from moras.training.model import StoredModel, read_card
-from moras.training.planning import SHARED_DEFAULTS, Context
 from moras.workers.pool import Failure
 
 
@@ -103,7 +103,7 @@ def plan_evaluate(
     context, target, folder = evaluation.context, evaluation.target, evaluation.out
     check_evaluation(
         evaluation.settings,
-        {} if request.is_repeat else request.given,
+        request.own,
         target.scored.images,
         target.classes,
     )

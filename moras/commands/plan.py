@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 
 import psutil
 
+from moras.inspection.summary import short_form
 from moras.output import terminal
 from moras.settings.decision import Decision
+from moras.training.context import Context
 from moras.training.costs import Estimate
-from moras.training.planning import Context
 
 R = TypeVar("R")
 IMPORTED = time.time()
@@ -23,6 +24,11 @@ class Plan(Generic[R]):
     costs: Callable[[], Sequence[Estimate]]
     work: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
+
+    def __post_init__(self) -> None:
+        """Only now, so that bad input gets nothing but its one line."""
+        for line in short_form(self.context.dataset) if self.context.dataset.own else ():
+            terminal.note(line)
 
     def run(self) -> R:
         try:

@@ -24,8 +24,8 @@ from moras.settings.declarations import CompareSettings, SearchSettings, Shared,
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Request, Sources, Values, as_json
 from moras.storage.folder import Origin, RunFolder
+from moras.training.context import Context
 from moras.training.costs import Estimate
-from moras.training.planning import Context
 from search_spaces import Architecture
 
 DATA_SETTINGS = sorted(names_in(Shared, Scope.DATA))

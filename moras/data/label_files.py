@@ -1,208 +1,189 @@
-"""Images whose labels are in a CSV, TSV or JSON Lines file beside them."""
+"""The one reading of a user's tables, lists and folders, or a refusal with the flag for each."""
 
 import os
-import re
-from collections.abc import Iterator
-from pathlib import Path, PurePath
-from typing import NamedTuple
+import shlex
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
-from moras.data.columns import class_names, is_label_column, label_column, plain
-from moras.data.folders import SUFFIXES, ClassFolders, Listing, class_name, image_files, subfolders
-from moras.data.reading import ReadOptions
-from moras.data.split_names import SPELLINGS, split_named
-from moras.data.tables import MAX_TITLE_LINES, Row, read_rows
+from moras.data.arrays import read_arrays
+from moras.data.candidates import Candidates
+from moras.data.columns import Ambiguous, Table
+from moras.data.folders import TABLE_SUFFIXES, own_folders, subfolders
+from moras.data.reading import NONE, TableOptions
+from moras.data.rows import ImageTable, Row, Rows, is_number, label_key
+from moras.data.sources import Source, add_rows, are_numbered, contradiction
+from moras.data.split_names import split_within, splits_among
 from moras.errors import InputError
-from moras.output import terminal
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-LABEL_FILE_NAMES = r"metadata|.*labels?|_?(annotations?|classes)|(train|val|test)\w*"
+MAX_NAMED = 8
 
 
-class Entry(NamedTuple):
-    split: str
-    file: str
-    label: str
+def read_own(place: Path, options: TableOptions) -> ImageTable:
+    found, wanted = Candidates(place, options), options.classes or ()
+    try:
+        if place.is_dir() or place.suffix.lower() in TABLE_SUFFIXES:
+            return _merged(found, _chosen(found, found.sources())).finished(wanted)
+        (arrays, classes), sources = read_arrays(place), []
+        for name, columns in arrays.items():
+            found.columns |= dict.fromkeys(columns)
+            own = Table(place, columns, range(len(columns["image"])))
+            sources.append(Source(own, found.finder, options, array=name, classes=classes))
+            sources[-1].fill()
+    except Ambiguous as error:
+        raise InputError(str(error)) from None
+    table = _merged(found, sources).finished(wanted)
+    if not (classes or all(map(is_number, table.classes))):
+        table.classes.sort()  # as numpy sorts them
+    return table
 
 
-class LabelledFiles(ClassFolders):
-    def __init__(self, root: Path, entries: list[Entry], options: ReadOptions) -> None:
-        self.entries, self.names = entries, class_names(entry.label for entry in entries)
-        super().__init__(root, options)
+def _chosen(found: Candidates, sources: list[Source]) -> list[Source]:
+    """The labels are the given files', else the named files', else the folders', else any table's.
 
-    def split_folders(self) -> dict[str, Path]:
-        present = {entry.split for entry in self.entries}
-        return {split: self.root for split in SPELLINGS if split in present}
-
-    def find_classes(self) -> list[str]:
-        first = self.listing(next(iter(self.folders)))
-        return [name for name in dict.fromkeys(self.names.values()) if name in first]
-
-    def listing(self, split: str) -> Listing:
-        files: Listing = {}
-        for entry in sorted(entry for entry in self.entries if entry.split == split):
-            files.setdefault(self.names[entry.label], []).append(entry.file)
-        return files
-
-
-def labelled_files(place: Path, options: ReadOptions) -> LabelledFiles | None:
-    """None where no file has labels, or where those only repeat the folders' names."""
-    root = place if place.is_dir() else place.parent
-    tables = _label_files(root) if place.is_dir() else [place]
-    if not tables:
-        return None
-    index = _Index(root)
-    needed = not place.is_dir() or bool(options.label_column) or not subfolders(root)
-    entries: dict[str, Entry] = {}
-    for table in tables:
-        for entry in _entries(table, index, options.label_column, needed=needed):
-            if entries.setdefault(entry.file, entry) != entry:
-                raise InputError(f"{table} gives {entry.file} a second label or split")
-    folders = (PurePath(os.path.relpath(e.file, root)).parts[:-1] for e in entries.values())
-    repeats_folders = all(
-        entry.label.casefold() in (class_name(part).casefold() for part in parts)
-        and entry.split == (index.split_of(entry.file) or "train")
-        for entry, parts in zip(entries.values(), folders, strict=True)
-    )
-    if place.is_dir() and repeats_folders:
-        return None
-    if not entries:
-        raise InputError(f"{place} labels no images")
-    if unlabelled := len(index.files) - len(entries):
-        terminal.note(f"Leaving out {unlabelled:,} images in {root} that have no label")
-    return LabelledFiles(root, list(entries.values()), options)
-
-
-def _label_files(root: Path) -> list[Path]:
-    homes = [root, *(root / name for name in subfolders(root) if split_named(name))]
-    tables = [
-        path
-        for home in homes
-        for path in sorted(home.iterdir())
-        if path.suffix.lower() in TABLE_SUFFIXES and path.name[0] not in ".~" and path.is_file()
-    ]
-    named = [path for path in tables if re.fullmatch(LABEL_FILE_NAMES, path.stem.lower())]
-    # Beside class folders, a table of another name may be anything, such as predictions.
-    return named or ([] if len(subfolders(root)) > 1 else tables)
-
-
-class _Index:
-    """Finds an image by the end of its path, with or without its extension, in any letter case."""
-
-    def __init__(self, root: Path) -> None:
-        self.root, self.files = root, image_files(root)
-        self.by_name: dict[str, list[str]] = {}
-        for file in self.files:
-            name = class_name(PurePath(file).name).casefold()
-            for spelling in (name, name.rpartition(".")[0]):
-                self.by_name.setdefault(spelling, []).append(file)
-
-    def find(self, text: str, table: Path) -> list[str]:
-        *folders, name = class_name(text).replace("\\", "/").removeprefix("./").split("/")
-        found = self.by_name.get(name.casefold(), [])
-        split = _split_of(table.stem)
-        for fits in (
-            lambda file: PurePath(file) == table.parent.joinpath(*folders, name),
-            lambda file: (
-                [p.casefold() for p in PurePath(file).parent.parts[-len(folders) :]]
-                == [folder.casefold() for folder in folders]
-            ),
-            lambda file: PurePath(file).is_relative_to(table.parent),
-            lambda file: self.split_of(file) == split,
+    Other tables may add splits and groups, but must agree.
+    """
+    options, given = found.options, [source for source in sources if source.path in found.given]
+    labelling = [source for source in sources if source.gives("label")]
+    if not (labelling or found.folders):
+        _check_columns(found, sources)
+        is_flat = len(subfolders(found.inner)) < 2 or not found.is_folder
+        if (
+            found.failure
+            and (is_flat or isinstance(found.failure, Ambiguous))
+            and not options.labels
         ):
-            found = found if len(found) < 2 else list(filter(fits, found)) or found
-        return found
+            raise found.failure
+        if sources and is_flat:
+            raise InputError(f"{sources[0].path} has no column that could hold the labels")
+        found.folders = own_folders(found.inner)  # which may name the mistake
+    others = [] if found.folders and not options.label_column else labelling
+    base = [source for source in labelling if source.is_named] or others
+    chosen = dict.fromkeys([*given, *base])
+    known = {*(found.folders.rows if found.folders else ())}.union(*(s.rows for s in base))
+    has_splits = any(source.gives("split") for source in given)
+    has_splits |= bool(options.split_column or (base and options.is_first_version))
+    added = []
+    for source in (source for source in sources if source not in chosen):
+        is_asked = options.split_column and "split" in source.table.parts
+        is_whole = source.gives("split") and source.gives("label")
+        is_spare = has_splits and source.gives("split") and not is_asked
+        if is_spare or (known.isdisjoint(source.rows) and not is_whole):
+            found.pass_over(source.path, "other sources give the labels and splits; see --labels")
+        else:
+            added.append(source)
+    _check_agreement([*chosen, *added], found.folders.rows if found.folders and not base else {})
+    for source in (source for source in added if not source.gives("split")):
+        source.rows = {origin: row for origin, row in source.rows.items() if origin in known}
+    return [*chosen, *added]
 
-    def split_of(self, file: str) -> str | None:
-        *folders, _ = PurePath(file).relative_to(self.root).parts
-        return split_named(folders[0]) if folders else None
 
+def _check_agreement(sources: list[Source], folders: Rows) -> None:
+    def flags(first: Source) -> str:
+        kept, rows = [first], dict(first.rows)
+        for other in sources:
+            if other is not first and not contradiction(other.rows, rows):
+                kept.append(other)
+                add_rows(other.rows, rows)
+        return " ".join(f"--labels {shlex.quote(str(each.path))}" for each in kept)
 
-def _split_of(name: str) -> str | None:
-    return split_named(name) or split_named(re.sub("(?i)[-_ ]?(labels?|metadata)[-_ ]?", "", name))
-
-
-def _below_title(rows: list[Row], table: Path, index: _Index, wanted: str | None) -> list[Row]:
-    """The header is the last row that names a label column before any row names an image."""
-    start = 0
-    for place, (_, cells) in enumerate(rows[:MAX_TITLE_LINES]):
-        if any(cell.lower().endswith(SUFFIXES) or index.find(cell, table) for cell in cells):
-            break
-        if any(is_label_column(cell, wanted) for cell in cells):
-            start = place
-    return rows[start:]
-
-
-def _entries(table: Path, index: _Index, wanted: str | None, *, needed: bool) -> Iterator[Entry]:
-    all_rows = _below_title(read_rows(table), table, index, wanted) or [(0, [])]
-    (_, header), *rows = all_rows
-    filled = [cell for cell in header if cell]
-    if len(filled) == 2 and index.find(filled[0], table):  # it has no header
-        header = [
-            {0: "file"}.get(place - header.index(filled[0]), "label") if cell else ""
-            for place, cell in enumerate(header)
-        ]
-        rows = all_rows
-    # Unnamed columns get different numbers of spaces, so that they stay apart.
-    header = [name or " " * place for place, name in enumerate(header)]
-    records = [(number, dict(zip(header, cells, strict=False))) for number, cells in rows]
-    file_column = _file_column(table, index, [record for _, record in records[:50]])
-    others = [name for name in header if name != file_column and plain(name) not in ("", "split")]
-    if not needed and (file_column is None or not others):  # such as a list of the test images
-        return
-    if file_column is None:  # its name may be empty, as pandas leaves an index's
-        raise InputError(f"no column of {table} names the images in {index.root}")
-    is_known = any(map(is_label_column, others))
-    if not (needed or is_known) and _has_class_folders(index):
-        terminal.note(f"The folders give the classes; to use {table}, give --label-column")
-        return
-    has_labels = any(is_label_column(name, wanted) for name in others)
-    if (
-        _split_of(table.stem) == "test"
-        and not has_labels
-        and (wanted or _has_wider_partner(table, header))
-    ):
-        return  # a competition's list of its test images
-    column = label_column(others, wanted, table)
-    split_column = next((name for name in header if plain(name) == "split"), "")
-    for number, record in records:
-        where, name = f"line {number} of {table}", record.get(file_column, "")
-        if not (label := class_name(record.get(column, ""))):
-            continue  # the caller counts the images without a label
-        if len(found := index.find(name, table)) != 1:
-            fault = f"could be {found[0]} or {found[1]}" if found else "is no image there"
-            raise InputError(f"{where} names {name!r}, which {fault}")
-        if split_column and not split_named(record.get(split_column, "")):
+    stored = (s.path for s in sources if s.holds_images and split_within(s.path.stem) == "train")
+    if len(homes := sorted({path.parent for path in stored})) > 1:
+        raise InputError(f"{homes[0]} and {homes[1]} each hold a data set; give one's folder")
+    rows: Rows = {}
+    for source in sources:
+        if origin := contradiction(source.rows, rows):
+            rival = next(other for other in sources if contradiction(source.rows, other.rows))
             raise InputError(
-                f"{where} has the split {record.get(split_column)!r}, not train, val or test"
+                f"{rival.path} and {source.path} differ in the label or the split of {origin}; "
+                f"give {flags(rival)} or {flags(source)}"
             )
-        split = split_named(record[split_column]) if split_column else _split_of(table.stem)
-        yield Entry(split or index.split_of(found[0]) or "train", found[0], label)
+        add_rows(source.rows, rows)
+    if not (origin := contradiction(rows, folders, in_splits=False)):
+        return
+    if not are_numbered(rows, folders):
+        rival = next(s for s in sources if contradiction(s.rows, folders, in_splits=False))
+        raise InputError(
+            f"{rival.path} and the folders differ in the label of {origin}; "
+            f"give {flags(rival)} or --labels none"
+        )
+    for source in sources:
+        source.table.parts.pop("label", None)
+        source.rows = {origin: replace(row, label="") for origin, row in source.rows.items()}
 
 
-def _file_column(table: Path, index: _Index, records: list[dict[str, str]]) -> str | None:
-    """The one whose cells name the most images. A row's number may match a file's name too."""
-    names = list(dict.fromkeys(name for record in records for name in record))
-    found = {
-        name: [index.find(record.get(name, ""), table) for record in records] for name in names
-    }
-
-    def evidence(name: str) -> tuple[int, int]:
-        with_suffix = sum(record.get(name, "").lower().endswith(SUFFIXES) for record in records)
-        return len({files[0] for files in found[name] if files}), with_suffix
-
-    most = max(map(evidence, names), default=(0, 0))
-    best = [name for name in names if evidence(name) == most and most[0]]
-    if rivals := [name for name in best if found[name] != found[best[0]]]:
-        raise InputError(f"in {table}, both {best[0]!r} and {rivals[0]!r} could name the images")
-    return next(iter(best), None)
+def _check_columns(found: Candidates, sources: list[Source]) -> None:
+    """What the user gave must have been followed."""
+    for part in ("image", "label", "split", "group"):
+        wanted = getattr(found.options, f"{part}_column")
+        if wanted in (None, NONE) or f"{part}_column" in found.options.inherited:
+            continue
+        if not any(source.table.followed(part, wanted) for source in sources):
+            there = f"; choose from {_some([*found.columns])}" if found.columns else ""
+            raise InputError(f"no table in {found.root} has the --{part}-column {wanted}{there}")
 
 
-def _has_wider_partner(table: Path, header: list[str]) -> bool:
-    partners = (path for path in _label_files(table.parent) if _split_of(path.stem) == "train")
-    return any(set(header) < set(rows[0][1]) for path in partners if (rows := read_rows(path)))
+def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
+    _check_columns(found, sources)
+    table, rows, folders = ImageTable(found.root, {}), dict[str, Row](), found.folders
+    table.classes = [*dict.fromkeys(name for source in sources for name in source.classes)]
+    unused: dict[str, list[str]] = {}
+    for source in sources:
+        add_rows(source.rows, rows)
+        name, parts = os.path.relpath(source.path, found.root), source.table.parts
+        table.used.append(f"{name} ({', '.join(f'{p}: {c}' for p, c in parts.items())})")
+        unused.setdefault(_some([*source.table.columns]), []).append(name)
+    for names, files in (pair for pair in unused.items() if pair[0]):
+        flags = "--label-column, --split-column and --group-column"
+        table.notes.append(f"Not using the column(s) {names} of {_some(files)}; see {flags}")
+    # Where a table says which images are for training, the others may be meant for testing.
+    is_strict = (
+        any(r.split == "train" for r in rows.values()) and not found.options.is_first_version
+    )
+    is_chosen = any(s.gives("label") for s in sources if s.holds_images or s.path in found.given)
+    if folders and not (is_chosen or contradiction(rows, folders.rows, in_splits=False)):
+        table.used, table.notes = folders.used + table.used, folders.notes + table.notes
+        table.classes, by_folder = folders.classes, folders.rows
+        rows = {origin: row for origin, row in rows.items() if row.label or origin in by_folder}
+    else:
+        if found.has_folders:
+            table.notes.append("Not using the folders' names as labels; see --labels")
+        by_folder = _along_paths(found, rows)
+    held = {origin for origin, row in by_folder.items() if row.split in ("val", "test")}
+    for source in () if found.options.split_column else sources:
+        is_trained = any(row.split == "train" for o, row in source.rows.items() if o in held)
+        if is_trained and (name := source.table.parts.get("split", "split")).lower() != "split":
+            source.table.refuse("split", [name, NONE])
+    add_rows(by_folder, rows)
+    table.rows = {o: row for o, row in rows.items() if row.split or not (is_strict and row.label)}
+    if count := len(rows) - len(table.rows):
+        table.notes.append(f"Leaving out {count:,} images that are in none of your splits")
+    table.notes += [f"Not using {_some(names)}: {why}" for why, names in found.passed.items()]
+    return table
 
 
-def _has_class_folders(index: _Index) -> bool:
-    names = subfolders(index.root)
-    splits = [name for name in names if split_named(name)]
-    return len(subfolders(index.root / splits[0]) if splits else names) > 1
+def _along_paths(found: Candidates, rows: Rows) -> Rows:
+    """Where tables give the labels, an image's folders may still give its split and its group."""
+    splits_in, key = cache(lambda folder: splits_among(subfolders(Path(folder)))), cache(label_key)
+    root, inner = f"{found.root}{os.sep}", str(found.inner)
+
+    @cache
+    def split_of(folder: str, label: str) -> str | None:
+        if not folder.startswith(root):
+            return None
+        parent, name = os.path.split(folder)
+        is_class = key(name) == label or (found.options.is_first_version and parent != inner)
+        return split_of(parent, label) or (None if is_class else splits_in(parent).get(name))
+
+    own = {origin: Row(origin) for origin in found.finder.images} if found.is_folder else {}
+    for origin, row in rows.items():
+        inside = found.folders.rows.get(origin) if found.folders else None
+        groups = inside.groups if inside and key(inside.label) == key(row.label) else {}
+        split = split_of(origin.rpartition(os.sep)[0], key(row.label))
+        own[origin] = Row(row.image, "", split, groups)
+    return own
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(names[:MAX_NAMED]) + more

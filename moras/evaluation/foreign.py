@@ -24,8 +24,8 @@ from moras.evaluation.scored import Scored, for_foreign_model, for_stored_model,
 from moras.evaluation.targets import TargetModel, carried_settings, check_classes, context_for
 from moras.output import terminal
 from moras.settings.sources import Values
+from moras.training.context import Context
 from moras.training.model import ORIGIN, StoredModel
-from moras.training.planning import Context
 from search_spaces.memory import module_bytes
 
 PROBED_IMAGES, IMAGES_FOR_THE_ORDER = 32, 400

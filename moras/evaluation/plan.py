@@ -28,8 +28,8 @@ from moras.settings.sources import checked
 from moras.storage.files import read_arrays, short_hash
 from moras.storage.fingerprints import plugin_fingerprint
 from moras.storage.folder import library_versions
+from moras.training.context import Context
 from moras.training.model import StoredModel
-from moras.training.planning import Context
 from moras.training.spec import TrainSpec
 from moras.training.transfer import MakeTransferImages
 from moras.workers.pool import Arrays

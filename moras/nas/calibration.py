@@ -16,8 +16,8 @@ from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Request, config_file
 from moras.storage.files import write_bytes
 from moras.storage.journal import Journal
+from moras.training.context import Context
 from moras.training.driver import Assignment, drive
-from moras.training.planning import Context
 from moras.training.spec import TrainSpec, method_for, recipe_of
 from moras.training.task import Train
 from moras.workers.hardware import Allocation

@@ -27,8 +27,8 @@ from moras.settings.declarations import CalibrateSettings, SearchSettings
 from moras.settings.sources import Request
 from moras.storage.files import write_json
 from moras.storage.folder import RUNS, RunFolder
+from moras.training.context import Context
 from moras.training.driver import Assignment
-from moras.training.planning import Context
 from moras.training.rungs import GROWTH, rung_sizes
 from moras.training.sizes import NO_LIMITS, inference_cost, sized
 from moras.workers.hardware import Allocation

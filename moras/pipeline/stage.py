@@ -19,8 +19,8 @@ from moras.settings.declarations import RetrainSettings, RunSettings, SearchSett
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import MACHINES, Request, Sources, Values
 from moras.storage.folder import binding
+from moras.training.context import Context
 from moras.training.costs import Estimate
-from moras.training.planning import Context
 from moras.training.sizes import typical_of
 from search_spaces.catalog import is_genes
 

@@ -29,6 +29,7 @@ from moras.settings.decision import Decision
 from moras.settings.declarations import RetrainSettings
 from moras.settings.sources import Request
 from moras.storage.files import write_bytes, write_json
+from moras.training.context import Context
 from moras.training.driver import Assignment, drive
 from moras.training.model import (
     CHECKPOINT_FILE,
@@ -38,7 +39,6 @@ from moras.training.model import (
     probe_logits,
     read_history,
 )
-from moras.training.planning import Context
 from moras.training.sizes import NO_LIMITS, inference_cost
 from moras.training.spec import TrainSpec
 from moras.training.splits import write_split
@@ -72,8 +72,7 @@ class Retraining(Setup[RetrainSettings]):
     ) -> "Retraining":
         folder, facts = locate("model", request, context, out), Facts(context, side_by_side)
         setup = set_up(folder, request, facts, share, like)
-        own = {} if request.is_repeat else request.given
-        check_evaluation(setup.settings, own, setup.scored, context.dataset.classes)
+        check_evaluation(setup.settings, request.own, setup.scored, context.dataset.classes)
         folder.check(setup.origin())
         context.hardware.allocate(1, 1, setup.settings.ranks)  # refuses more ranks than GPUs
         spec = replace(setup.network(), teacher=facts.teacher(setup.settings))

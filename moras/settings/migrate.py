@@ -13,6 +13,8 @@ EARLIER: Values = {
     **dict.fromkeys(("teacher", "extra_data", "audit_images")),
     **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head"), False),
     **dict.fromkeys(("clean_share", "clean_weight", "turn", "jitter", "validations"), 0),
+    **dict.fromkeys(("labels", "image_column", "split_column", "group_column")),
+    "split_version": 1,
     "bit_depth": 16,
     "hidden_units": 0,
     "norm": "linf",

@@ -66,6 +66,11 @@ class Request:
     def named(self) -> tuple[str, ...]:
         return self.presets or (("table",) if self.given.get("table") else ())
 
+    @property
+    def own(self) -> Values:
+        """What the user gave by hand, and so must be possible as it stands."""
+        return {} if self.is_repeat else self.given
+
     def spelled(self, kind: type[Settings]) -> Values:
         """What was given, as a folder stores it."""
         given = {n: v for n, v in self.given.items() if v is not None or n not in OPEN_IF_NONE}

@@ -9,7 +9,7 @@ from fpbetter.training import WATCHED_IMAGES
 from moras.errors import RunError
 from moras.settings.decision import Decision
 from moras.settings.declarations import SearchSettings
-from moras.training.planning import Context
+from moras.training.context import Context
 from moras.training.probe import Probe, Timing
 from moras.training.rungs import (
     IMAGES_FOR_EARLY_ATTACKS,
@@ -63,7 +63,7 @@ class Estimator:
             results = dict(pool.next_result() for _ in probes)
         for result in results.values():
             if isinstance(result, Failure):
-                raise RunError(f"a timed step failed: {result.reason}")
+                raise RunError(f"a trial of the training failed: {result.reason}")
         return [results[number] for number in range(len(probes))]
 
     def scoring_seconds(self, timing: Timing, attacks: Iterable[str], images: int) -> float:

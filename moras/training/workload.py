@@ -8,7 +8,7 @@ from moras.data.extra import ExtraImages, extra_images
 from moras.output import terminal
 from moras.settings.declarations import TrainingSettings
 from moras.training.checks import check_memory, check_network
-from moras.training.planning import Context
+from moras.training.context import Context
 from moras.training.spec import LARGER, TrainSpec
 from moras.workers.pool import Arrays
 from search_spaces import Architecture
@@ -61,7 +61,7 @@ class Workload(Generic[S]):
         line = (
             f"{dataset.name}, "
             f"{terminal.classes(dataset.classes)}, {settings.train_images:,} training and "
-            f"{settings.val_images:,} validation images of "
+            f"{len(self.split.val):,} validation images of "
             f"{terminal.size(self.split.train.image_shape)}; "
             f"{length} of {settings.method}"
         )

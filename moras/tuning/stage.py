@@ -22,9 +22,9 @@ from moras.settings.declarations import RetrainSettings, TuneSettings
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Request, Values, config_file
 from moras.storage.files import write_bytes, write_json
+from moras.training.context import Context
 from moras.training.costs import Estimate
 from moras.training.driver import Assignment, drive
-from moras.training.planning import Context
 from moras.training.spec import TrainSpec
 from moras.training.task import Train, Trained
 from moras.tuning.study import (
@@ -59,7 +59,7 @@ class Tuning(Setup[TuneSettings]):
         setup = setup.with_budget(len(TrialJournal(folder.path).asked))
         spec, val = setup.network(), len(setup.split.val)
         _check_that_mu_acts(spec)
-        if not request.is_repeat and (request.given.get("autoattack_images") or 0) > val:
+        if (request.own.get("autoattack_images") or 0) > val:
             raise InputError(f"--autoattack-images is over the {val:,} validation images")
         allocation = context.hardware.allocate(setup.settings.budget, spec.bytes_needed)
         folder.check(setup.origin())

@@ -32,8 +32,8 @@ from moras.settings.guide import MAIN
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Request, Sources, as_json
 from moras.storage.fingerprints import fingerprint
+from moras.training.context import Context
 from moras.training.costs import Estimator
-from moras.training.planning import Context
 from moras.training.probe import Probe, Timing
 from moras.training.spec import recipe_of
 from moras.workers.hardware import Allocation

@@ -9,7 +9,7 @@ from moras.choosing.recipes import ROWS
 from moras.nas.calibration import Calibration
 from moras.pipeline.stage import Run
 from moras.settings.sources import Request, Sources
-from moras.training.planning import Context
+from moras.training.context import Context
 
 RETRAIN = ["--retrain.epochs", 2, "--retrain.cells", 1, "--retrain.attacks", "fgsm", "--no-checks"]
 RUN = ["run", *TINY, *QUICK, "--budget", 1, *RETRAIN, "--retrain.train-images", 256]

@@ -17,7 +17,7 @@ from moras.nas.strategies import STRATEGIES, Surrogate
 from moras.pipeline.stage import Run
 from moras.settings.declarations import SearchSettings
 from moras.settings.sources import Sources
-from moras.training.planning import Context
+from moras.training.context import Context
 from moras.training.probe import Timing
 from moras.training.rungs import rung_sizes
 from moras.training.sizes import typical_of, within_latency

@@ -21,8 +21,8 @@ from moras import InputError
 from moras.evaluation.chunks import chunks_for, evaluation_workers
 from moras.evaluation.store import Evaluations
 from moras.settings.declarations import Shared
+from moras.training.context import Context
 from moras.training.driver import Assignment, drive
-from moras.training.planning import Context
 from moras.training.spec import TrainSpec
 from moras.training.task import Train
 from moras.workers.crowding import record_speeds

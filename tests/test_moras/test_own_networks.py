@@ -22,7 +22,7 @@ from moras.comparison.stage import Comparison
 from moras.data import Dataset
 from moras.settings.declarations import RetrainSettings
 from moras.settings.sources import Request, Sources
-from moras.training.planning import Context
+from moras.training.context import Context
 from moras.training.probe import Timing
 
 PIXELS, LABELS = coloured_images(90, 0, size=16)

@@ -16,6 +16,24 @@ from moras.workers.hardware import Hardware, open_hardware
 SHARED_DEFAULTS = Shared().model_dump()
 
 
+def _shared(given: Values) -> Shared:
+    return checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
+
+
+def open_dataset(given: Values, **options: Any) -> Dataset:
+    shared = _shared(given)
+    if shared.image_size or shared.dataset in DATASETS:
+        options["sizing"] = Sizing(*sides(shared.image_size)) if shared.image_size else None
+    columns = {f"{part}_column" for part in ("image", "label", "split", "group")}
+    options |= shared.model_dump(include={"stream", "classes", "labels", *columns})
+    options |= {
+        "near_copies": given.get("near_copies", True),
+        "split_version": given.get("split_version", 2),
+        "bit_depth": given.get("bit_depth"),
+    }
+    return Dataset(shared.dataset, shared.data_dir, **options)
+
+
 @dataclass(frozen=True)
 class Context:
     dataset: Dataset
@@ -23,19 +41,12 @@ class Context:
     curves: Curves
     parent: Path = RUNS  # of the folders that are not named with --out
     stored: dict[Path, list[tuple[Path, Values]]] = field(default_factory=dict)  # read once
+    trials: dict[str, Any] = field(default_factory=dict)  # of augmentations, each run once
 
     @classmethod
     def open(cls, given: Values, hardware: Hardware | None = None, **options: Any) -> "Context":
         """`options` are for reading the images as some model needs them."""
-        shared = checked(Shared, {k: v for k, v in given.items() if k in Shared.model_fields})
-        if shared.image_size or shared.dataset in DATASETS:
-            options["sizing"] = Sizing(*sides(shared.image_size)) if shared.image_size else None
-        options |= shared.model_dump(include={"stream", "classes", "label_column"})
-        options |= {
-            "near_copies": given.get("near_copies", True),
-            "bit_depth": given.get("bit_depth"),
-        }
-        dataset = Dataset(shared.dataset, shared.data_dir, **options)
+        shared, dataset = _shared(given), open_dataset(given, **options)
         return cls(dataset, hardware or open_hardware(shared, given), Curves(shared.tensorboard))
 
     def as_in(self, settings: Values) -> "Context":
@@ -43,7 +54,7 @@ class Context:
         stored = SHARED_DEFAULTS | settings
         dataset = self.at_size(stored["image_size"]).dataset
         if dataset.own:
-            dataset = dataset.reading(near_copies=stored["near_copies"])
+            dataset = dataset.reading(**{n: stored[n] for n in ("near_copies", "split_version")})
             if dataset.bit_depth != stored["bit_depth"]:
                 dataset = dataset.reading(bit_depth=stored["bit_depth"])
         return replace(self, dataset=dataset)
