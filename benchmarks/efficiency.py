@@ -28,7 +28,7 @@ def train_moras(words: list[str], threads: int) -> float:
             times.setdefault(line.split()[0], time.monotonic())
     if process.returncode:
         sys.exit(line)
-    return times["Evaluating"] - times.get("Timing", times["Preset"])
+    return times["Evaluating"] - min(times[w] for w in ("Trying", "Timing", "Preset") if w in times)
 
 
 def train_yardstick(args: argparse.Namespace, seconds: float, seed: int, folder: Path) -> None:

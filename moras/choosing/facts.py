@@ -90,7 +90,7 @@ class Facts:
         counts = np.bincount(train.labels)
         are_few = self.is_own and len(train) <= FEW_IMAGES
         found = Training(
-            len(train), train.image_shape, counts.max() / max(1, counts.min()), are_few
+            len(train), train.image_shape, float(counts.max() / max(1, counts.min())), are_few
         )
         self.measured.setdefault("training images", asdict(found))
         return found
