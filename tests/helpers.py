@@ -67,3 +67,10 @@ def timed_as(monkeypatch, timing):
 
     monkeypatch.setattr(Estimator, "measure", measure)
     monkeypatch.setattr(Hardware, "seconds_in_use", 0)
+
+
+def every_augmentation_pays(monkeypatch):
+    def trials(_self, _settings, *augmentations):
+        return np.zeros(9, int), [np.full(9, -place) for place in range(len(augmentations))]
+
+    monkeypatch.setattr(Facts, "trials", trials)

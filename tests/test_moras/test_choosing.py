@@ -15,6 +15,7 @@ from helpers import (
     TINY,
     coloured_images,
     decided,
+    every_augmentation_pays,
     read,
     timed_as,
     write_class_folders,
@@ -63,7 +64,8 @@ FLAGS = st.fixed_dictionaries(
 
 
 @pytest.fixture
-def photos():
+def photos(monkeypatch):
+    every_augmentation_pays(monkeypatch)
     pixels, labels = coloured_images(60, 1, size=4)
     write_class_folders(Path("photos"), pixels.repeat(32, 1).repeat(32, 2), labels)
     return "photos"
@@ -157,8 +159,17 @@ def test_a_shortened_training_drops_what_suits_a_long_one(photos, monkeypatch):
     long = decided(dataset=photos, channels=32).settings
     short = decided(dataset=photos, channels=32, time_budget=21, batch_size=2).settings
     assert long["epochs"] > 50 > 2 >= short["epochs"]
-    assert (long["crop"], long["noise"] == short["noise"]) == (True, False)
+    assert (long["crop"], long["shift"], long["zoom"]) == (True, 16, 0.5)
     assert (short["crop"], short["shift"], short["zoom"]) == (False, None, 1)
+
+
+def test_a_budget_chooses_the_noise_for_the_length_that_it_allows(monkeypatch):
+    timed_as(monkeypatch, timing_of(1))
+    write_class_folders(Path("train"), *coloured_images(60, 0))
+    write_class_folders(Path("test"), *coloured_images(3, 1))
+    for seconds, noise in ((30, 1), (300, None)):
+        values = decided(data_dir=".", channels=32, time_budget=seconds).settings
+        assert values["noise"] == noise
 
 
 def test_timed_steps_read_the_images_that_the_training_does(photos, monkeypatch):

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import coloured_images, read, timed_as, write_class_folders
+from helpers import coloured_images, every_augmentation_pays, read, timed_as, write_class_folders
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -122,7 +122,7 @@ def test_a_run_on_few_photos_shows_what_robustness_costs_and_ends_on_all_images(
     monkeypatch.setattr("moras.pipeline.stage.PRETRAINED", name := f"timm:{Path('tiny').resolve()}")
     monkeypatch.setattr("moras.pipeline.members.PRETRAINED", name)
     second = {"epochs": 4, "channels": 4, "attacks": "fgsm", "checks": False}
-    options = {"budget": 1, "channels": 4, "image_size": 16, "flip": True, "pretrained": True}
+    options = {"budget": 1, "channels": 4, "image_size": 16, "zoom": 0.5, "pretrained": True}
     result = moras.run("photos", retrain=second, **QUICK | options)
     entries = read(result.folder / "models.json")
     roles = ["finalist", "baseline", "without defence", "final"]
@@ -187,7 +187,7 @@ def test_fine_tuning_suits_the_epsilon(threat, expected, tiny_timm):
         (128, {}, ["DARTS"], 128),
         (72, {}, [], 64),
         (128, {"time_budget": 120}, [], 64),
-        (128, {"time_budget": 30}, [], 32),
+        (128, {"time_budget": 15}, [], 32),
         (128, {}, ["DARTS", "resnet18"], 64),
         (128, {}, ["own_net:Net"], 64),
     ],
@@ -197,6 +197,7 @@ def test_few_photos_get_more_pixels_where_those_cost_little(
 ):
     pixels, labels = coloured_images(12, 1, size=4)
     write_class_folders(Path("photos"), pixels.repeat(side // 4, 1).repeat(side // 4, 2), labels)
+    every_augmentation_pays(monkeypatch)
     Path("own_net.py").write_text(NETWORK)
     timed_as(monkeypatch, lambda _width: Timing(0, 0.01, (0, 0), (0, 0), 0, 0))
     request = Request((), given | {"dataset": "photos", "device": "cpu"}, rivals=tuple(names))

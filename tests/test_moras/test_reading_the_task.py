@@ -1,4 +1,4 @@
-"""What moras concludes from a user's images: copies, splits, mirroring and bit depth."""
+"""What moras concludes from a user's images: copies, splits and bit depth."""
 
 import csv
 import io
@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import QUICK, coloured_images, read, write_class_folders
-from moras.data.mirroring import mirroring_matters
 from PIL import Image
 from sklearn.datasets import load_digits, load_sample_image
 
@@ -100,37 +99,6 @@ def test_copies_stay_in_one_split_and_are_never_scored_as_new(moras):
     moras("evaluate", "m", "--dataset", "new", "--attacks", "fgsm", "--no-checks")
     held_out = {row["file"].split("_")[0] for row in rows if row["split"] == "test"}
     assert read("m/evaluation.json")["images"] == len(held_out)
-
-
-def arrows(count, side):
-    y, x = np.indices((side, side))
-    row, tip = RNG.integers(4, side - 8, (2, count, 1, 1))
-    return 150 * ((abs(y - row) <= (x - tip) / 2) & (x < tip + 8)) + RNG.normal(
-        50, 8, (count, side, side)
-    )
-
-
-@pytest.mark.parametrize("side", [16, 48])
-def test_mirroring_is_off_where_it_changes_the_class(side):
-    left, right = arrows(80, side), arrows(80, side)[..., ::-1]
-    assert mirroring_matters(labelled([*left, *right], [0] * 80 + [1] * 80))
-    up, down = left.transpose(0, 2, 1), right.transpose(0, 2, 1)
-    assert not mirroring_matters(labelled([*up, *down], [0] * 80 + [1] * 80))
-
-
-def test_mirroring_may_swap_colours_alone():
-    pixels = RNG.normal(100, 10, (80, 8, 8, 3))
-    pixels[:, :, :4, 0] += 80
-    pixels[:, :, 4:, 1] += 80
-    assert mirroring_matters(labelled([*pixels[:40], *pixels[40:, :, ::-1]], np.arange(80) // 40))
-
-
-def test_the_data_decides_mirroring_unless_the_user_does(moras):
-    pixels = np.clip([*arrows(60, 16), *arrows(60, 16)[..., ::-1]], 0, 255).astype(np.uint8)
-    np.savez("own.npz", x=pixels, y=np.arange(120) // 60)
-    words = ["search", "--dataset", "own.npz", *QUICK, "--budget", 1, "--dry-run", "--verbose"]
-    assert "  flip = false\n" in moras(*words).out
-    assert "  flip = true\n" in moras(*words, "--flip").out
 
 
 @pytest.mark.parametrize(
