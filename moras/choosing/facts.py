@@ -45,6 +45,7 @@ class Training:
     count: int
     shape: tuple[int, ...]
     imbalance: float  # the largest class over the smallest
+    largest_share: float
     are_few: bool  # they are the user's own, and a network soon learns them by heart
 
 
@@ -89,9 +90,8 @@ class Facts:
         train = self.work(settings).split.train
         counts = np.bincount(train.labels)
         are_few = self.is_own and len(train) <= FEW_IMAGES
-        found = Training(
-            len(train), train.image_shape, float(counts.max() / max(1, counts.min())), are_few
-        )
+        sizes = float(counts.max() / max(1, counts.min())), float(counts.max() / len(train))
+        found = Training(len(train), train.image_shape, *sizes, are_few)
         self.measured.setdefault("training images", asdict(found))
         return found
 

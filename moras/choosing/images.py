@@ -17,7 +17,9 @@ PHOTO_SIDE, SECONDS_FOR_PHOTOS = 64, 20
 SHARP_SIDE, SECONDS_FOR_SHARP, SHARP_UP_TO = 128, 240, 1000
 # The side of the first feature map: on a CPU for a genome and for other networks, and on a GPU.
 GENOME_MAP, OTHER_MAP, GPU_MAP, MAX_STRIDE = 16, 24, 64, 4
-MIN_VAL_IMAGES, UNEVEN_RATIO = 100, 1.5
+MIN_VAL_IMAGES = 100
+# Drawing mildly uneven classes equally often costs much accuracy, and hardly helps the rare ones.
+UNEVEN_RATIO, DOMINANT_SHARE, EXTREME_RATIO = 1.5, 0.4, 10
 MIN_STEPS_AN_EPOCH, MIN_BATCH, FEW_IMAGES_BATCH = 16, 16, 64
 
 
@@ -71,7 +73,8 @@ def choose_images(draft: Draft, facts: Facts, network: Architecture | None) -> T
         draft.decide("data", f"it keeps {side} pixels cheap", stem_stride=stride)
     if facts.is_own:
         reason = f"the largest class is {train.imbalance:.1f} times the smallest"
-        draft.decide("data", reason, balance=bool(train.imbalance > UNEVEN_RATIO))
+        dominates = train.imbalance > UNEVEN_RATIO and train.largest_share > DOMINANT_SHARE
+        draft.decide("data", reason, balance=dominates or train.imbalance > EXTREME_RATIO)
     return train
 
 
