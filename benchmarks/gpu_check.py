@@ -125,7 +125,9 @@ def command(args: argparse.Namespace, *words: object, toy: dict, **options: obje
 
 
 def retrain(name: str, options: dict, args: argparse.Namespace) -> Figures:
-    folder, toy = args.out / name, TOY | ({} if "arch" in options else {"channels": 4})
+    # So short a training may predict one class, which a validation would refuse.
+    toy = TOY | {"val_images": 0} | ({} if "arch" in options else {"channels": 4})
+    folder = args.out / name
     command(args, "retrain", toy=toy, **options, attacks="fgsm", checks=False, out=folder)
     if not (folder / "evaluation.json").exists():
         yield UNFINISHED
