@@ -46,7 +46,7 @@ def plan_calibrate(sources: Sources, out: Path | None) -> Plan[dict[str, tuple[f
     context = Context.open(request.given)
     calibration = Calibration.plan(request, out, context)
     return Plan(
-        context,
+        calibration.context,
         lambda: [calibration_cost(calibration)],
         calibration.run,
         lambda _: ["search", "--config", calibration.folder.path / STATISTICS_FILE],
@@ -107,4 +107,4 @@ def plan_compare(sources: Sources, out: Path | None) -> Plan[ComparisonResult]:
                 )
             return comparison.run(planned)
 
-    return Plan(context, comparison.costs, run)
+    return Plan(context, comparison.costs, run, data=list(comparison.contexts.values()))

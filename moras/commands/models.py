@@ -52,7 +52,7 @@ def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Pla
             return model_results(finish([retraining]))[0]
 
     return Plan(
-        context,
+        retraining.context,
         lambda: retraining_costs([retraining]),
         run,
         lambda result: next_step(result.folder, result.evaluation, context, sources),

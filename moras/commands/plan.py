@@ -25,11 +25,14 @@ class Plan(Generic[R]):
     costs: Callable[[], Sequence[Estimate]]
     run: Callable[[], R]
     next_step: Callable[[R], Sequence[object]] = lambda _result: ()  # a command's words
+    data: Sequence[Context] = ()  # if it has other data than the context's
 
     def __post_init__(self) -> None:
         """Only now, so that bad input gets nothing but its one line."""
-        for line in short_form(self.context.dataset) if self.context.dataset.own else ():
-            terminal.note(line)
+        own = (each.dataset for each in self.data or [self.context] if each.dataset.own)
+        for lines in dict.fromkeys(tuple(short_form(dataset)) for dataset in own):
+            for line in lines:
+                terminal.note(line)
 
     def print_costs(self) -> None:
         # The workers' server imports torch too. A real run finds the images already decoded.

@@ -51,7 +51,7 @@ class Comparison:
     context: Context
     folder: RunFolder
     origin: Origin
-    _contexts: dict[str, Context] = field(default_factory=dict)
+    contexts: dict[str, Context] = field(default_factory=dict)
 
     @classmethod
     def plan(cls, sources: Sources, out: Path | None) -> "Comparison":
@@ -77,13 +77,13 @@ class Comparison:
     def _context(self, given: Values) -> Context:
         values = {name: given[name] for name in DATA_SETTINGS if given.get(name)}
         key = repr([values.get(name, Shared.model_fields[name].default) for name in DATA_SETTINGS])
-        if key not in self._contexts:
+        if key not in self.contexts:
             values |= self.grid.settings.model_dump(include={"stream", "tensorboard"})
             context = Context.open(values, self.context.hardware)
             names = [str(row.settings.get("arch")) for row in self.grid.rows]
             size = common_size(self.grid.common | values, context.dataset, names)
-            self._contexts[key] = replace(context, defaults=size)
-        return self._contexts[key]
+            self.contexts[key] = replace(context, defaults=size)
+        return self.contexts[key]
 
     def search_for(self, row: Row) -> Search:
         given = self.sources.request(SearchSettings, "search", REACH_SEARCHES).given

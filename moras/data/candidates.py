@@ -45,19 +45,28 @@ class Candidates:
         self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
 
     @contextmanager
-    def _reading(self, path: Path, is_needed: object) -> Iterator[None]:
-        """A table that may be anything is passed over if it makes no sense."""
+    def _reading(self, path: Path, needed: type[InputError] | None) -> Iterator[None]:
+        """A table that may be anything is passed over if it makes no sense.
+
+        The `needed` kind of error is a refusal all the same.
+        """
         try:
             yield
         except InputError as error:
-            if path in self.given or (is_needed and not self.options.labels):
+            if path in self.given:
                 raise
+            if needed and isinstance(error, needed) and not self.options.labels:
+                way_out = ". To use the folders' names, give --labels none" * self.has_folders
+                raise InputError(f"{error}{way_out}") from None
             self.failure = error if isinstance(error, Ambiguous) else self.failure or error
             self.pass_over(path, str(error).replace(str(path), "it"))
 
     def _paths(self) -> Iterator[tuple[Path, bool]]:
         """The tables, each with whether it has the name and the place of a labels file."""
         yield from ((path, True) for path in self.given)
+        for path in () if self.is_folder else sorted(set(self.root.glob("*.*")) - {*self.given}):
+            if path.suffix.lower() in TABLE_SUFFIXES and split_within(path.stem):
+                self.pass_over(path, "only the file that you gave is read; see --labels")
         files = self.finder.files if self.is_folder else []
         for path in (Path(file) for file in files if not is_image(file)):
             kind, stem = path.suffix.lower(), path.stem
@@ -84,7 +93,8 @@ class Candidates:
         """The tables that hold or name images."""
         opened = []
         for path, is_named in self._paths():
-            with self._reading(path, is_named and "label" in path.stem.lower()):
+            is_needed = is_named and "label" in path.stem.lower()
+            with self._reading(path, InputError if is_needed else None):
                 table = Table.read(path, self.finder)
                 self.columns |= dict.fromkeys(table.columns)
                 source = Source(table, self.finder, self.options, is_named)
@@ -108,7 +118,9 @@ class Candidates:
         known = {"", *(self.folders.classes if self.folders else ())}
         known.update(*(source.table.columns.get(name, ()) for source, name in sure.items()))
         ranks = {source.is_named for source in sure}
-        forms = {(frozenset(source.names), *names) for source, (names, _) in found.items()}
+        forms = {
+            (frozenset(source.names), frozenset(names)) for source, (names, _) in found.items()
+        }
         is_settled = options.labels == (NONE,) or any(
             found[s][0] for s in opened if s.path in self.given
         )
@@ -117,11 +129,10 @@ class Candidates:
             is_meant = source.path in self.given or (source.is_named and "label" in stem.lower())
             is_outranked = self.folders or any(rank >= source.is_named for rank in ranks)
             # A competition's table of its test images lacks the column of labels.
-            is_narrower = any(own < wider and not own >= {*names} for wider, *names in forms)
+            is_narrower = any(own < wider and not own >= names for wider, names in forms)
             is_unlabelled = is_narrower and split_within(stem) == "test"
-            with self._reading(
-                source.path, source.is_named or source in sure or split_within(stem)
-            ):
+            is_needed = source.is_named or source in sure or split_within(stem)
+            with self._reading(source.path, InputError if is_needed else Ambiguous):
                 source.fill(
                     with_labels=source.path in self.given or not is_settled,
                     may_guess=(is_meant or not is_outranked) and not is_unlabelled,

@@ -60,7 +60,7 @@ def remembered_pairs(images: Sketches, key: object) -> NDArray[np.uint64]:
     """`key` names them in the cache."""
     if len(images.labels) < MIN_FILES:
         return copy_pairs(images)
-    signature = hashlib.blake2b(b"".join(map(np.ndarray.tobytes, images)), digest_size=16)
+    signature = hashlib.blake2b(b"".join(np.asarray(a).tobytes() for a in images), digest_size=16)
     found = remembered(["pairs", key], signature.hexdigest(), lambda: {"p": copy_pairs(images)})
     return found["p"]
 

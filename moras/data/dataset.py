@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from moras.data.copies import Sketches, remembered_pairs
+from moras.data.copies import Sketches, remembered_pairs, with_copies
 from moras.data.decoding import Files, Sizing, resized, with_channels
 from moras.data.digits import Digits
 from moras.data.first_copies import with_copies_grouped
@@ -212,9 +212,18 @@ class Dataset:
             return images[held].in_order(), images[~held].in_order()
         return images[:count], images[count:]
 
-    def without(self, images: Labelled, held: Labelled) -> Labelled:
-        """Less the copies of `held`."""
-        return self.groups.without(images, held) if self.groups else images.without(held)
+    def are_copies(self, images: Labelled, others: Labelled) -> NDArray[np.bool_]:
+        if self.groups:
+            return np.isin(images.hashes, with_copies(others.hashes, self.groups.pairs))
+        return np.isin(images.hashes, others.hashes) | np.isin(images.groups, others.groups)
+
+    def _without(self, images: Labelled, held: Labelled) -> Labelled:
+        """Less the copies of `held`. Near ones stay in a class that has nothing else."""
+        is_copy = self.are_copies(images, held)
+        if self.groups:
+            has_others = np.isin(images.labels, images.labels[~is_copy])
+            is_copy &= has_others | np.isin(images.hashes, held.hashes)
+        return images[~is_copy] if is_copy.any() else images
 
     @property
     def makes_test(self) -> bool:
@@ -238,7 +247,7 @@ class Dataset:
         return self._without_test(self.part("val")) if self.has("val") else None
 
     def _without_test(self, images: Labelled) -> Labelled:
-        return self.without(images, self.test) if self.own or self.has("test") else images
+        return self._without(images, self.test) if self.own or self.has("test") else images
 
     @cached_property
     def available(self) -> Labelled:
@@ -253,8 +262,8 @@ class Dataset:
         if self.options.classes and (absent := set(self.classes) - set(self.found_classes)):
             raise InputError(f"--classes names {min(absent)}, which {self.folder} lacks")
         images = self._without_test(self._unheld)
-        images = images if self._given_val is None else self.without(images, self._given_val)
-        if self.groups and (lost := set(range(len(self.classes))) - set(images.labels.tolist())):
+        images = images if self._given_val is None else self._without(images, self._given_val)
+        if self.groups and len(lost := np.setdiff1d(self.part("train").labels, images.labels)):
             name = self.classes[min(lost)]
             raise InputError(f"all training images of the class {name} are also held out")
         return images
@@ -279,7 +288,7 @@ class Dataset:
         rest, taken = self.available, 0
         if self._given_val is None:
             val, rest = self._divided(rest, val_images)
-            rest, taken = self.without(rest, val), len(val)
+            rest, taken = self._without(rest, val), len(val)
         elif len(val := self._given_val[:val_images]) < val_images:
             raise InputError(
                 f"{self.folder} has {len(val):,} validation images that are not test images, "

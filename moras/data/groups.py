@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from moras.data.copies import components, with_copies
+from moras.data.copies import components
 from moras.data.labelled import Labelled
 from moras.data.rows import Rows
 
@@ -101,14 +101,6 @@ class Groups:
 
     def copy_numbers(self, images: Labelled) -> NDArray[np.uint64]:
         return self._copies[self._hashes.searchsorted(images.hashes)].astype(np.uint64)
-
-    def without(self, images: Labelled, held: Labelled) -> Labelled:
-        """Less the copies of `held`, unless that leaves a class nothing, as with frames."""
-        is_copy = np.isin(images.hashes, with_copies(held.hashes, self.pairs))
-        is_copy &= np.isin(images.labels, images.labels[~is_copy]) | np.isin(
-            images.hashes, held.hashes
-        )
-        return images[~is_copy] if is_copy.any() else images
 
     def held_out(self, images: Labelled, count: int, *, spare: int) -> NDArray[np.bool_]:
         """Whole groups, of about as many images of each class as the first `count` have.

@@ -24,6 +24,8 @@ def read_own(place: Path, options: TableOptions) -> ImageTable:
     try:
         if place.is_dir() or place.suffix.lower() in TABLE_SUFFIXES:
             return _merged(found, _chosen(found, found.sources())).finished(wanted)
+        if options.labels:
+            raise InputError(f"{place} holds its own labels, so --labels does not apply to it")
         (arrays, classes), sources = read_arrays(place), []
         for name, columns in arrays.items():
             found.columns |= dict.fromkeys(columns)
@@ -33,6 +35,9 @@ def read_own(place: Path, options: TableOptions) -> ImageTable:
     except Ambiguous as error:
         raise InputError(str(error)) from None
     table = _merged(found, sources).finished(wanted)
+    empty = set(classes) - {row.label for row in table.rows.values()}
+    if empty and "train" in table.splits:
+        raise InputError(f"the class {min(empty)} has no training images")
     if not (classes or all(map(is_number, table.classes))):
         table.classes.sort()  # as numpy sorts them
     return table

@@ -71,10 +71,6 @@ class Labelled:
     def image_shape(self) -> tuple[int, ...]:
         return tuple(self.pixels.shape[1:])
 
-    def without(self, other: "Labelled") -> "Labelled":
-        repeated = np.isin(self.hashes, other.hashes) | np.isin(self.groups, other.groups)
-        return self[~repeated] if repeated.any() else self
-
     def named(self, names: Sequence[str]) -> "Labelled":
         """Those of these images that `hex_hashes` gave the `names`, in that order."""
         rows: dict[str, list[int]] = {}

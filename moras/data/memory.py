@@ -145,7 +145,10 @@ def _items(part: Any, split: str) -> Any:
         if hasattr(part, "iloc"):  # a DataFrame, whose index may hold the files' names
             frame = part.reset_index(drop=part.index.dtype.kind in "iu").astype(object)
             return list(map(_cells, frame.where(frame.notna(), None).to_dict("records")))
-        if isinstance(part, tuple | list) and len(part) == 2:
+        is_pair = isinstance(part, tuple | list) and len(part) == 2
+        if is_pair and isinstance(next(iter(part[0]), None), str | os.PathLike):
+            return list(map(_item, zip(*part, strict=True)))
+        if is_pair:
             return _numpy(part[0]), _numpy(part[1])
         # Seeded, so that a Dataset with random transforms gives the same images when run again.
         with seeded(0, torch.device("cpu")):

@@ -79,7 +79,7 @@ class ImageTable:
                 f"the {row.split} split of {self.root} has the label {row.label}, "
                 f"which is no class of the {first} split"
             )
-        if first == "train" and (empty := classes - in_first_split):
+        if first == "train" and (empty := {r.label for r in self.rows.values()} - in_first_split):
             raise InputError(f"the class {min(empty)} has no training images")
 
 

@@ -62,10 +62,8 @@ def for_foreign_model(dataset: Dataset, split: str) -> Scored:
         return replace(scored, source=f"{scored.source} ({caveat})")
     if not (dataset.own and dataset.has("train")):
         return scored
-    kept = dataset.without(scored.images, dataset.part("train"))
-    return scored.keeping(
-        np.isin(scored.images.hashes, kept.hashes), "that are copies of training images"
-    )
+    is_copy = dataset.are_copies(scored.images, dataset.part("train"))
+    return scored.keeping(~is_copy, "that are copies of training images")
 
 
 def for_stored_model(model: StoredModel, dataset: Dataset, split: str) -> Scored:

@@ -65,6 +65,7 @@ def _strip(images: list[Pixels], caption: str) -> Picture:
     strip.save(file, "JPEG", quality=92)
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {strip.width} {strip.height}">'
-        f'<image href="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"/></svg>'
+        '<image width="100%" height="100%" '
+        f'href="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"/></svg>'
     )
     return Picture(svg.encode(), caption)

@@ -59,7 +59,7 @@ def test_a_table_saved_by_a_spreadsheet_reads_the_same(moras, table):
     [
         (b"", "needs the columns"),
         (b"genes,clean\n333333,0.5", "at least one attack"),
-        (TABLE.encode("utf-16"), "not text in UTF-8"),
+        (b"PK\x03\x04\x81\x8d\x90", "not text"),
         (b"genes,clean,pgd\n", "no rows"),
         (b"genes,clean,pgd,PGD\n333333,0.5,0.4,0.3", "two columns named pgd"),
         (b"genes,clean,pgd\n333333,79.5,40", "line 2 of .*clean is '79.5', not an accuracy"),

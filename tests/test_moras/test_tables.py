@@ -160,6 +160,13 @@ def test_lists_give_the_splits_of_class_folders(line):
     assert "Not using boxes.xlsx" in said()
 
 
+def test_an_unclear_split_beside_class_folders_is_refused_whatever_its_table_is_called():
+    images(lambda n: NAMES[n])
+    table("file,fold", lambda n: f"{n}.png,{n % 5}", "info.csv")
+    with pytest.raises(InputError, match=r"line 2 of .*info.csv has the split '0'"):
+        found(split_column="fold")
+
+
 def test_split_folders_hold_below_other_folders():
     images(lambda n: f"images/{HELD[n]}")
     table("file,label", lambda n: f"{n}.png,{NAMES[n]}")
@@ -193,6 +200,7 @@ def test_frames_datasets_and_arrays_bring_their_other_columns():
     frame = pandas.DataFrame({"path": [f"data/images/{n}.png" for n in range(30)], **others})
     rows = frame.drop(columns="path").assign(image=list(PIXELS)).to_dict("records")
     np.savez("a.npz", images=PIXELS, **others)
+    assert found(stored_as_file((frame["path"], NAMES)))[0] == NAMES
     for path in (stored_as_file(frame), stored_as_file(rows), "a.npz"):
         assert found(path) == (NAMES, HELD)
         assert opened(path).groups.sources == ["the column patient_id"]
