@@ -20,10 +20,10 @@ MAX_NAMED = 8
 
 
 def read_own(place: Path, options: TableOptions) -> ImageTable:
-    found, wanted = Candidates(place, options), options.classes or ()
+    found = Candidates(place, options)
     try:
         if place.is_dir() or place.suffix.lower() in TABLE_SUFFIXES:
-            return _merged(found, _chosen(found, found.sources())).finished(wanted)
+            return _merged(found, _chosen(found, found.sources()))
         if options.labels:
             raise InputError(f"{place} holds its own labels, so --labels does not apply to it")
         (arrays, classes), sources = read_arrays(place), []
@@ -34,7 +34,7 @@ def read_own(place: Path, options: TableOptions) -> ImageTable:
             sources[-1].fill()
     except Ambiguous as error:
         raise InputError(str(error)) from None
-    table = _merged(found, sources).finished(wanted)
+    table = _merged(found, sources)
     empty = set(classes) - {row.label for row in table.rows.values()}
     if empty and "train" in table.splits:
         raise InputError(f"the class {min(empty)} has no training images")
@@ -164,7 +164,9 @@ def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
     if count := len(rows) - len(table.rows):
         table.notes.append(f"Leaving out {count:,} images that are in none of your splits")
     table.notes += [f"Not using {_some(names)}: {why}" for why, names in found.passed.items()]
-    return table
+    if found.options.is_first_version:  # in which NA was a class
+        return table.finished({row.label for row in rows.values()} - {""})
+    return table.finished(found.options.classes or ())
 
 
 def _along_paths(found: Candidates, rows: Rows) -> Rows:
