@@ -126,6 +126,7 @@ class Candidates:
         )
         for source in opened:
             stem, own, source.options = source.path.stem, {*source.names}, options
+            source.is_alone = len(opened) == 1 and not self.folders
             is_meant = source.path in self.given or (source.is_named and "label" in stem.lower())
             is_outranked = self.folders or any(rank >= source.is_named for rank in ranks)
             # A competition's table of its test images lacks the column of labels.

@@ -50,6 +50,7 @@ class Table:
     def read(cls, path: Path, finder: Finder) -> "Table":
         if path.suffix.lower() == ".parquet":
             columns, names = read_parquet(path)
+            columns = {name: cells for name, cells in columns.items() if any(cells)}
             return cls(path, columns, range(1, 1 + len(next(iter(columns.values()), ()))), names)
         header, rows = _header_and_rows(read_rows(path), path, finder)
         columns = {}

@@ -23,6 +23,7 @@ class Source:
     finder: Finder
     options: TableOptions
     is_named: bool = True  # by the user, or as the manual names labels files
+    is_alone: bool = False  # then a name like pap-test-2020 is the data's, and not a split's
     array: str = ""  # of the images, in an .npz file
     classes: list[str] = field(default_factory=list)
     rows: Rows = field(default_factory=dict)
@@ -90,7 +91,7 @@ class Source:
             return None
         if self.holds_images and folder != self.finder.root:
             return split_within(stem) or split_within(folder.name)
-        if self.options.is_first_version:
+        if self.options.is_first_version or self.is_alone:
             return split_named(stem) or split_named(re.sub(LABEL_WORDS, "", stem))
         return split_within(stem)
 

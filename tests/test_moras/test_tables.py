@@ -167,6 +167,13 @@ def test_an_unclear_split_beside_class_folders_is_refused_whatever_its_table_is_
         found(split_column="fold")
 
 
+def test_the_name_of_the_only_table_may_mention_a_test():
+    images()
+    table("file,label", lambda n: f"{n}.png,{NAMES[n]}", "pap-test-2020.csv")
+    pandas.DataFrame({"image": [], "label": []}).to_parquet("data/empty.parquet")
+    assert found() == (NAMES, ["train"] * 30)
+
+
 def test_split_folders_hold_below_other_folders():
     images(lambda n: f"images/{HELD[n]}")
     table("file,label", lambda n: f"{n}.png,{NAMES[n]}")
