@@ -73,7 +73,9 @@ def suit_to_length(draft: Draft, facts: Facts, train: Training) -> None:
         if side >= trial.STRIDED_SIDE:  # a pixel is much of a smaller image
             shifts = SHIFTS_OF_FEW if train.are_few else SHIFTS
             share = max((share for start, share in shifts.items() if epochs > start), default=0)
-            changes |= {"crop": True, "shift": round(share * side)} if share else {"crop": False}
+            changes |= (
+                {"crop": True, "shift": max(1, int(share * side))} if share else {"crop": False}
+            )
             if epochs > EPOCHS_THAT_COLLAPSE and not (train.are_few or draft.usual["fit_head"]):
                 changes["noise"] = None  # the method's own, which is wider
     changes |= {"crop": True} if draft.given.get("shift") else {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fpbetter.recipe import Precision
 from fpbetter.scoring import is_slow, passes, takes_precision, takes_restarts
-from moras.settings.declarations import EvaluationOptions
+from moras.settings.declarations import EvaluationOptions, ModelSettings
 from moras.workers.hardware import Allocation, Hardware
 
 # Fixed, so that neither workers nor a restart change a figure. The slowest attacks' are smaller on
@@ -75,11 +75,12 @@ def audit_images(settings: EvaluationOptions) -> int | None:
     return settings.audit_images if {"margin", "autoattack"} <= set(settings.attacks) else None
 
 
-def asked_chunks(settings: EvaluationOptions, available: int, device: str) -> list[Chunk]:
+def asked_chunks(settings: ModelSettings, available: int, device: str) -> list[Chunk]:
     images, chunks = min(settings.test_images or available, available), []
     fewer = min(audit_images(settings) or settings.autoattack_images or images, images)
-    precision: Precision = getattr(settings, "precision", "auto")
     for attack in ("clean", *settings.attacks):
         count = fewer if attack == "autoattack" else images
-        chunks += chunks_for([attack], count, device, settings.restarts, precision=precision)
+        chunks += chunks_for(
+            [attack], count, device, settings.restarts, precision=settings.precision
+        )
     return chunks

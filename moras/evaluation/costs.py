@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from moras.evaluation.chunks import ILLUSTRATION, Chunk, evaluation_workers
-from moras.evaluation.plan import Evaluation, ModelSettings, planned_chunks
+from moras.evaluation.plan import Evaluation, planned_chunks
 from moras.settings.decision import Decision
+from moras.settings.declarations import ModelSettings
 from moras.training.costs import Estimate, Estimator, side_by_side
 from moras.training.probe import Probe, Timing
 from moras.workers.hardware import Allocation

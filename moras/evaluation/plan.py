@@ -23,7 +23,7 @@ from moras.evaluation.scored import own_images
 from moras.evaluation.store import Evaluations, broken_before, evaluated_in
 from moras.evaluation.targets import TargetModel
 from moras.evaluation.tasks import ILLUSTRATED_IMAGES, AttackChunk, AttackStoredSource, Illustrate
-from moras.settings.declarations import EvaluateSettings, RetrainSettings
+from moras.settings.declarations import EvaluateSettings, ModelSettings, RetrainSettings
 from moras.settings.sources import checked
 from moras.storage.files import read_arrays, short_hash
 from moras.storage.fingerprints import plugin_fingerprint
@@ -33,8 +33,6 @@ from moras.training.model import StoredModel
 from moras.training.spec import TrainSpec
 from moras.training.transfer import MakeTransferImages
 from moras.workers.pool import Arrays
-
-ModelSettings = EvaluateSettings | RetrainSettings
 
 
 def planned_chunks(

@@ -10,7 +10,7 @@ from moras.evaluation.scored import Scored, for_stored_model, in_class_order
 from moras.settings.declarations import Shared
 from moras.settings.scopes import Scope, names_in
 from moras.settings.sources import Values
-from moras.training.context import SHARED_DEFAULTS, Context
+from moras.training.context import Context
 from moras.training.model import StoredModel
 from search_spaces.memory import rough_bytes
 
@@ -43,7 +43,7 @@ class TargetModel:
 
 def carried_settings(model: StoredModel) -> Values:
     """The settings that an evaluation takes from the model."""
-    settings = SHARED_DEFAULTS | model.card.settings
+    settings = model.card.settings
     carried = {name: settings[name] for name in names_in(Shared, Scope.FROM_MODEL)}
     if carried["bit_depth"] == 8:  # it has never seen a 16-bit file, so the new ones decide
         del carried["bit_depth"]

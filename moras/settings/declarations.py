@@ -15,7 +15,7 @@ from pydantic import (
     field_validator,
 )
 
-from fpbetter.recipe import Recipe, Share
+from fpbetter.recipe import Precision, Recipe, Share
 from fpbetter.threat import Norm, Threat
 from moras.settings import parsing
 from moras.settings.scopes import Scope
@@ -268,6 +268,8 @@ class SearchSettings(CalibrateSettings):
 class EvaluateSettings(EvaluationOptions, Shared):
     batch_size: Annotated[Count | None, Scope.RESUMABLE] = None
     """The most images in a pass, to save memory. Default: 128 on a CPU, and up to 1,024."""
+    precision: Annotated[Precision, Scope.EVALUATION] = "auto"
+    """auto takes gradients in bf16 where the processor has it. Images are judged in fp32."""
 
 
 class RetrainOptions(EvaluationOptions, Training):
@@ -344,6 +346,7 @@ class CompareSettings(TimedRetraining, Shared):
     """The reference networks of those searches."""
 
 
+ModelSettings = EvaluateSettings | RetrainSettings
 TrainingSettings = SearchSettings | RetrainSettings | TuneSettings
 COMMANDS: dict[str, type[Settings]] = {
     "search": SearchSettings,

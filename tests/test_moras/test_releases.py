@@ -94,7 +94,11 @@ def test_the_papers_presets_stay_the_papers(name):
     for stage in ("search", "retrain"):
         kind, pinned = COMMANDS[stage], PINNED[stage] | PINNED[name][stage]
         resolved = kind(**starting_values([name], kind, stage)).model_dump(mode="json")
-        unpinned = {n: v for n, v in migrate.EARLIER.items() if n in resolved}
+        unpinned = {
+            n: v
+            for n, v in (migrate.EARLIER | migrate.EARLIER_IN_A_SEARCH).items()
+            if n in resolved
+        }
         assert resolved == kind().model_dump(mode="json") | unpinned | pinned
     if "rows" in PINNED[name]:
         rows = Grid.read(Sources.read([name], {})).rows
