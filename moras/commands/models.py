@@ -47,8 +47,8 @@ from moras.workers.pool import Failure
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
     request, name = named_network(request, search)
-    context = Context.open(request.given)
-    retraining = Retraining.plan(request, name, context, out)
+    retraining = Retraining.plan(request, name, Context.open(request.given), out)
+    context = retraining.context
 
     def run() -> ModelResult:
         with reporting(retraining.folder.path):

@@ -26,7 +26,7 @@ from moras.evaluation.networks import (
 )
 from moras.output import terminal
 from moras.training.model import StoredModel
-from moras.training.splits import read_split
+from moras.training.seen import has_seen
 from search_spaces.external import is_timm, timm_architecture, timm_config
 
 IMAGES_FOR_THE_HEAD, PRETRAINED_SIDE = 2000, 128
@@ -85,15 +85,18 @@ def _stored(model: StoredModel, dataset: Dataset, train: Labelled) -> Teacher:
         raise InputError(f"the teacher in {model.folder} does not know the class {min(unknown)}")
     if card.image_shape[0] < train.image_shape[0]:
         raise InputError(f"the teacher in {model.folder} takes grey images, but these have colour")
-    # At another size, images have other hashes, and so may have been split differently.
-    its_own = dataset.reading(sizing=card.sizing, channels=card.image_shape[0])
+    # Read as the teacher read its own, since under split version 1 that decides an image's name.
+    version = card.settings["split_version"] if dataset.own else dataset.options.split_version
+    its_own = dataset.reading(
+        sizing=card.sizing, channels=card.image_shape[0], split_version=version
+    )
     held_out = its_own.part("train" if dataset.makes_test else "test")
     if dataset.makes_test:
         held_out = held_out[np.isin(held_out.origins, dataset.test.origins)]
-    if seen := set(read_split(model.folder).get("train", ())) & set(held_out.hex_hashes()):
+    if seen := has_seen(model, held_out, dataset.classes).sum():
         raise InputError(
-            f"the teacher in {model.folder} was trained on {len(seen):,} of this training's test "
-            f"images; give --image-size {card.image_shape[1]}, or data with a test split"
+            f"the teacher in {model.folder} has seen {seen:,} of this training's test images; "
+            "give data with a test split of other images"
         )
     order = tuple(map(card.classes.index, dataset.classes))
     return Teacher(StoredNetwork(card.blueprint, model.weights), card.image_shape, order)

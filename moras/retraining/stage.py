@@ -72,7 +72,7 @@ class Retraining(Setup[RetrainSettings]):
     ) -> "Retraining":
         folder, facts = locate("model", request, context, out), Facts(context, side_by_side)
         setup = set_up(folder, request, facts, share, like)
-        check_evaluation(setup.settings, request.own, setup.scored, context.dataset.classes)
+        check_evaluation(setup.settings, request.own, setup.scored, setup.context.dataset.classes)
         folder.check(setup.origin())
         context.hardware.allocate(1, 1, setup.settings.ranks)  # refuses more ranks than GPUs
         spec = replace(setup.network(), teacher=facts.teacher(setup.settings))

@@ -40,7 +40,7 @@ def has_seen(model: StoredModel, images: Labelled, classes: list[str]) -> NDArra
 def _learnt(model: StoredModel) -> Iterator[Sketches]:
     card, settings = model.card, model.card.settings
     options = {each.name: settings.get(each.name) for each in fields(TableOptions)}
-    options |= {"classes": tuple(card.classes), "split_version": settings.get("split_version", 1)}
+    options |= {"classes": tuple(card.classes), "split_version": settings["split_version"]}
     options |= {"labels": options["labels"] and tuple(settings["labels"]), "inherited": ()}
     options |= {"channels": card.sizing.channels, "bit_depth": card.sizing.bit_depth}
     found, names = card.classes, sorted(recorded_as_seen(model))

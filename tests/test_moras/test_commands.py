@@ -138,6 +138,7 @@ def test_the_shipped_finalists_serve_a_fresh_clone():
         "norm": "linf",
         "bit_depth": 16,
         "near_copies": False,
+        "split_version": 1,
     }
     assert find_finalist("MORNet-cifar10-resnet-1", None).architecture.space == "resnet"
 

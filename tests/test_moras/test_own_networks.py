@@ -203,3 +203,13 @@ def test_few_photos_get_more_pixels_where_those_cost_little(
     request = Request((), given | {"dataset": "photos", "device": "cpu"}, rivals=tuple(names))
     decision = choose(RetrainSettings, request, Facts(Context.open(request.given)))
     assert decision.settings["image_size"] == expected
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_teacher_that_has_seen_the_test_images_is_refused_at_any_size(version):
+    write_class_folders(Path("whole/train"), PIXELS, LABELS)
+    write_class_folders(Path("whole/test"), *coloured_images(9, 1, size=16))
+    options = QUICK | {"channels": 4, "epochs": 6}
+    teacher = moras.retrain(None, "whole", split_version=version, **options)
+    with pytest.raises(moras.InputError, match="has seen 18 of this training's test images"):
+        moras.retrain(None, "images", teacher=teacher, image_size=12, **options)
