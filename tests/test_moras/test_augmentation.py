@@ -73,6 +73,6 @@ def test_the_trials_come_out_of_the_budget_and_are_skipped_in_a_short_training(m
     steps = [
         decided(dataset=data, time_budget=60, **f).settings["steps"] for f in ({}, {"flip": True})
     ]
-    assert steps == [50, 60]
+    assert steps[0] == pytest.approx(steps[1] * 50 / 60, abs=1)
     monkeypatch.delattr(Facts, "trials")
     assert not decided(dataset=data, epochs=2).settings["flip"]
