@@ -40,6 +40,7 @@ def test_attacks_give_foolboxs_images(name, reference, trained, digits):
 def test_pgd_is_at_least_as_strong_as_foolboxs(trained, digits):
     images, reference = digits[:256], foolbox.attacks.L2PGD(rel_stepsize=0.25, steps=20)
     model = foolbox.PyTorchModel(trained, (0, 1))
+    images = images[torch.arange(1024) % 256]  # four random starts, since one is worth a point
     *_, fooled = reference(model, images.floats(), images.labels, epsilons=0.6)
     ours = outcomes(trained, images, ["pgd-20"], Threat("l2", 0.6))["pgd-20"].float().mean()
     assert -0.01 <= (~fooled).float().mean() - ours <= 0.06
