@@ -21,6 +21,7 @@ Groups = Sequence[Sequence[Tensor]]
 EAGER_RUNS, MAX_GRAPHS = 2, 64
 # As a share of what the run changed. A GPU's sums vary, and that can flip the sign of a gradient.
 TOLERANCE = 0.2
+ROOM = 2.5  # times the memory of one run
 
 
 @cache
@@ -34,6 +35,7 @@ class CudaRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.has_captured = False
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -42,6 +44,7 @@ class CudaRecorder:
         # A capture cannot free cached memory, so it must find enough that is free already.
         if torch.cuda.mem_get_info(self.device)[0] < 2 * torch.cuda.memory_reserved(self.device):
             torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)):
                 yield
@@ -50,7 +53,9 @@ class CudaRecorder:
 
     def capture(self, work: Work) -> Work:
         """Not through `torch.cuda.graph`, which stays on its own stream if a capture fails."""
-        graph = torch.cuda.CUDAGraph()
+        if not self.has_captured:
+            self._require_room()
+        graph, self.has_captured = torch.cuda.CUDAGraph(), True
         with self.aside(), _undisturbed():
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
@@ -59,6 +64,13 @@ class CudaRecorder:
             finally:
                 self._end(graph)
         return graph.replay
+
+    def _require_room(self) -> None:
+        """A graph keeps its memory, and eager work like that which has just run needs its own."""
+        held = torch.cuda.memory_allocated(self.device)
+        unused = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        if ROOM * (torch.cuda.max_memory_allocated(self.device) - held) > unused - held:
+            raise MemoryError("the GPU has too little memory for them")
 
     def _end(self, graph: Any) -> None:
         try:

@@ -13,18 +13,23 @@ MAX_IMAGES, BATCH, ITERATIONS = 5000, 32, 100
 PENALTY = 1.5  # on the squared weights, against the summed loss
 
 
-def head_of(model: nn.Module) -> nn.Linear:
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    if not layers:
-        raise ValueError("the network has no linear layer that could be its head")
-    return layers[-1]
+def head_of(model: nn.Module) -> nn.Linear | nn.Conv2d:
+    """The last linear layer or 1 x 1 convolution."""
+    for layer in reversed(list(model.modules())):
+        is_pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)
+        if isinstance(layer, nn.Linear | nn.Conv2d) and (is_pointwise or layer.weight.ndim == 2):
+            return layer
+    raise ValueError("the network has no linear layer that could be its head")
 
 
 def resize_head(model: nn.Module, classes: int) -> None:
     """Gives the head a new weight for each class, unless it has that many outputs already."""
-    if (head := head_of(model)).out_features != classes:
-        new = nn.Linear(head.in_features, classes)
-        head.weight, head.bias, head.out_features = new.weight, new.bias, classes
+    head = head_of(model)
+    if len(head.weight) != classes:
+        new = nn.Linear(head.weight.shape[1], classes)
+        head.weight = nn.Parameter(new.weight.detach().view(classes, *head.weight.shape[1:]))
+        head.bias = new.bias
+        setattr(head, "out_features" if isinstance(head, nn.Linear) else "out_channels", classes)
 
 
 def fit_head(model: nn.Module, images: AnyImages, size: Sequence[int]) -> None:
@@ -38,8 +43,9 @@ def fit_head(model: nn.Module, images: AnyImages, size: Sequence[int]) -> None:
         for start in range(0, len(images), BATCH):
             model(at_size(images[start : start + BATCH].to(device).floats(), size))
     features, labels = torch.cat(seen).detach(), images.labels.to(device, torch.int64)
-    counts = labels.bincount(minlength=head.out_features).clamp(min=1)
-    fitted = nn.Linear(head.in_features, head.out_features, head.bias is not None, device)
+    features = features.mean((2, 3)) if isinstance(head, nn.Conv2d) else features
+    counts = labels.bincount(minlength=len(head.weight)).clamp(min=1)
+    fitted = nn.Linear(features.shape[1], len(counts), head.bias is not None, device)
     for weight in fitted.parameters():
         nn.init.zeros_(weight)
     optimizer = torch.optim.LBFGS(
@@ -54,4 +60,4 @@ def fit_head(model: nn.Module, images: AnyImages, size: Sequence[int]) -> None:
         return value
 
     optimizer.step(loss)
-    head.load_state_dict(fitted.state_dict())
+    head.load_state_dict({n: t.view_as(getattr(head, n)) for n, t in fitted.state_dict().items()})

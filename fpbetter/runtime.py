@@ -1,5 +1,6 @@
 """The state around a computation: device, mode, random numbers and the allocator."""
 
+import copy
 import ctypes
 import gc
 import hashlib
@@ -38,6 +39,14 @@ def release_memory() -> None:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters(), torch.empty(0)).device
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """Pruning and weight norm leave computed tensors in a module, which `deepcopy` refuses."""
+    held = (value for part in model.modules() for value in vars(part).values())
+    computed = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    with torch.no_grad():  # or the copies of a traced module's weights would be computed ones
+        return copy.deepcopy(model, computed)
 
 
 def derive_seed(*parts: object) -> int:

@@ -37,6 +37,7 @@ ATTACK_NAMES = (*ATTACKS, "margin", "transfer", "substitute", "square", "autoatt
 # It ignores epsilon, and walks from the image itself until the model is wrong.
 UNBOUNDED, UNBOUNDED_WALK, ANY_DISTANCE = "unbounded", Attack(100, 0.02, random_start=False), 0.999
 MAX_LOSS = 3
+MIN_REPLAYED_STEPS = 20  # fewer do not repay a capture
 VALUES_IN_A_GROUP = 8_000_000  # of the images whose survivors are packed into batches together
 
 
@@ -182,7 +183,8 @@ def adversarial_images(
 
     def attacked(size: int) -> Tensor:
         in_bf16 = bf16 and takes_precision(name)
-        victim = Victim(model, size, bf16=in_bf16, replays=is_built_in(model))
+        repays = passes(name)[1] * math.ceil(len(x) / size) >= MIN_REPLAYED_STEPS
+        victim = Victim(model, size, bf16=in_bf16, replays=is_built_in(model) and repays)
         if name == "margin":
             return margin_attack(victim, x, labels, threat)
         if name == UNBOUNDED:

@@ -2,11 +2,13 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fpbetter.head import resize_head
@@ -61,7 +63,8 @@ def timm_architecture(text: str) -> Architecture:
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
         expected = stored["pretrained_cfg"]
         config = {"architecture": stored["architecture"], "arguments": stored.get("model_args", {})}
-        config |= {"mean": expected["mean"], "std": expected["std"]}
+        channels = config["arguments"].get("in_chans")
+        config |= {"mean": expected["mean"][:channels], "std": expected["std"][:channels]}
         config["side"] = expected["input_size"][-1] if expected.get("fixed_input_size") else None
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{folder / CONFIG_FILE} is not the config of a timm model") from None
@@ -74,10 +77,20 @@ def timm_config(architecture: Architecture) -> dict[str, Any]:
     return dict(json.loads(architecture.config or "{}"))
 
 
+def at_size(architecture: Architecture, size: Sequence[int]) -> Architecture:
+    """timm resamples what ties a network to one size, such as a ViT's position embeddings."""
+    config = timm_config(architecture)
+    if not config.get("side") or set(size) == {config["side"]}:
+        return architecture
+    config["arguments"]["img_size"] = list(size)
+    return replace(architecture, config=json.dumps(config, sort_keys=True))
+
+
 def pretrained(architecture: Architecture, classes: int | None = None) -> nn.Module:
     """With another number of `classes` than it learnt, it has a new head."""
     source = f"local-dir:{timm_folder(str(architecture))}"
-    model: nn.Module = _timm().create_model(source, pretrained=True, num_classes=classes)
+    size = {n: v for n, v in timm_config(architecture)["arguments"].items() if n == "img_size"}
+    model: nn.Module = _timm().create_model(source, pretrained=True, num_classes=classes, **size)
     return model
 
 
@@ -90,10 +103,22 @@ class External(nn.Module):
         self.takes_channels_last = type(network).__module__.startswith(LIBRARIES)
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.network(x if self.takes_channels_last else x.contiguous())
-        out = out["logits"] if isinstance(out, Mapping) else out
-        logits: Tensor = out[0] if isinstance(out, tuple | list) else out
-        return logits
+        return logits_in(self.network(x if self.takes_channels_last else x.contiguous()), x)
+
+
+def logits_in(out: Any, x: Tensor) -> Tensor:
+    """A row for each of the images `x`, from whatever a network gave for them."""
+    if isinstance(out, Mapping):
+        out = out.get("logits", list(out.values()))
+    if isinstance(out := getattr(out, "logits", out), tuple | list):
+        tensors = [item for item in out if torch.is_tensor(item)]
+        out = next((item for item in tensors if item.ndim == 2), tensors[0])
+    scores = out if isinstance(out, Tensor) else torch.as_tensor(out)
+    scores = scores if scores.ndim else scores[None]
+    if scores.shape[0] != x.shape[0] and x.shape[0] > 1:
+        raise RuntimeError(f"it gives {len(scores)} answers for {len(x)} images")
+    # Unlike a view, a copy of what inference mode made can be used in a backward pass.
+    return scores.to(x.device).reshape(x.shape[0], -1).clone()
 
 
 def external_network(blueprint: Blueprint) -> External:

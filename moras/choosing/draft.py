@@ -46,6 +46,8 @@ class Draft:
     def decision(self, facts: Values) -> Decision:
         overridden = {n: self.usual[n] for n, value in self.given.items() if value != self.usual[n]}
         reasons = self.reasons | dict.fromkeys(self.given, YOU_GAVE_IT)
+        repeated = self.request.chosen & self.given.keys()
+        reasons |= dict.fromkeys(sorted(repeated), ("default", "as in the settings that you gave"))
         reasons |= dict.fromkeys(self.request.inherited, ("search", "as in the finalist's search"))
         if self.network and self.network["channels"] != self["channels"]:
             limited = any(self[f"max_{n}"] for n in ("parameters", "flops", "latency", "channels"))

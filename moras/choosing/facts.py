@@ -1,11 +1,14 @@
 """All that a decision may know of the data and the machine. What is measured is stored with it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from moras.errors import as_input_error
 from moras.evaluation.refusals import check_evaluation
@@ -23,7 +26,7 @@ from moras.training.spec import TrainSpec
 from moras.training.transfer import MakeTransferImages
 from moras.training.workload import Workload
 from moras.workers.pool import check_machine
-from search_spaces import Architecture, find_architecture
+from search_spaces import Architecture, Blueprint, build, find_architecture
 
 FEW_IMAGES = 10_000
 Labels = NDArray[np.int64]
@@ -63,6 +66,12 @@ class Facts:
     def architecture(self, text: str | None, space: str) -> Architecture | None:
         with as_input_error():
             return find_architecture(text, space) if text else None
+
+    def takes_grey(self, architecture: Architecture) -> bool:
+        with suppress(Exception), torch.random.fork_rng(devices=[]):  # `check` tells what is wrong
+            layers = build(Blueprint(architecture, len(self.context.dataset.classes))).modules()
+            return next(each for each in layers if isinstance(each, nn.Conv2d)).in_channels == 1
+        return False
 
     @property
     def photos(self) -> Photos | None:

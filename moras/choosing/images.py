@@ -53,6 +53,8 @@ def choose_images(draft: Draft, facts: Facts, network: Architecture | None) -> T
     if facts.is_own:
         draft.decide("data", "these are your own images", near_copies=True, split_version=2)
         draft.decide("data", "the files use no more", bit_depth=facts.bit_depth)
+        if network and network.is_external and facts.takes_grey(network):
+            draft.decide("default", "the network takes one channel", grey=True)
     if not draft.usual["image_size"] and (found := _working_size(draft, facts, network))[0]:
         draft.decide("data", found[1], image_size=found[0])
     most = facts.max_val_images(draft.settings())

@@ -32,7 +32,7 @@ def run_search(search: Search) -> Archive:
 
 def plan_search(sources: Sources, out: Path | None) -> Plan[SearchResult]:
     request = sources.request(SearchSettings, "search")
-    search = Search.plan(request, out, Context.open(request.given))
+    search = Search.plan(request, out, Context.of(request))
     return Plan(
         search.scorer.context,
         lambda: search_costs(search),
@@ -43,7 +43,7 @@ def plan_search(sources: Sources, out: Path | None) -> Plan[SearchResult]:
 
 def plan_calibrate(sources: Sources, out: Path | None) -> Plan[dict[str, tuple[float, float]]]:
     request = sources.request(CalibrateSettings, "search")
-    context = Context.open(request.given)
+    context = Context.of(request)
     calibration = Calibration.plan(request, out, context)
     return Plan(
         calibration.context,
@@ -82,7 +82,7 @@ def plan_tune(sources: Sources, out: Path | None, search: Path | None) -> Plan[T
 
     request = sources.request(TuneSettings, "tune")
     request, name = named_network(request, search)
-    tuning = Tuning.plan(request, name, Context.open(request.given), out)
+    tuning = Tuning.plan(request, name, Context.of(request), out)
 
     def run() -> TuningResult:
         with tuning.claimed(), reporting(tuning.folder.path):

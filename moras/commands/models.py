@@ -47,7 +47,7 @@ from moras.workers.pool import Failure
 def plan_retrain(sources: Sources, out: Path | None, search: Path | None) -> Plan[ModelResult]:
     request = sources.request(RetrainSettings, "retrain")
     request, name = named_network(request, search)
-    retraining = Retraining.plan(request, name, Context.open(request.given), out)
+    retraining = Retraining.plan(request, name, Context.of(request), out)
     context = retraining.context
 
     def run() -> ModelResult:

@@ -51,7 +51,7 @@ class Comparison:
     @classmethod
     def plan(cls, sources: Sources, out: Path | None) -> "Comparison":
         request, grid = sources.request(CompareSettings, "compare"), Grid.read(sources)
-        context, presets = Context.open(request.given), request.presets
+        context, presets = Context.of(request), request.presets
         given = as_json(CompareSettings, request.given)
         given |= {"rows": grid.listed, "source": grid.source} if grid.listed else {}
         if searching := sources.request(SearchSettings, "search", ()).given:

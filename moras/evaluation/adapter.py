@@ -1,17 +1,21 @@
 """A model as people write them, made into what every attack expects: fp32 images to fp32 logits."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fpbetter.attacks import log_odds
+from fpbetter.batching import scoring_batch_size
 from fpbetter.runtime import evaluating
+from moras.data import Labelled
+from search_spaces.external import logits_in
 
+PROBED_IMAGES = 32
 DRAWS_TO_SHOW_RANDOMNESS, MIN_IMAGES_TO_SHOW_A_RANGE, TINY = 4, 8, 1e-30
 
 
@@ -42,6 +46,8 @@ class Adapter(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:
+            (x := x.view_as(x)).register_hook(_finite)
         scores = self.scores(x if self.quirks.has_gradients else x.detach())
         is_binary = scores.shape[1] == 1
         if self.quirks.gives_probabilities:  # whose gradients vanish where the model is sure
@@ -67,19 +73,21 @@ class Adapter(nn.Module):
                 memory_format=torch.contiguous_format,
             )
         )
-        scores: Tensor = torch.atleast_1d(torch.as_tensor(_logits_in(out), device=x.device)).float()
-        if len(x) > 1 and len(scores) != len(x):
-            raise RuntimeError(f"it gives {len(scores)} answers for {len(x)} images")
-        return scores.reshape(len(x), -1)
+        return logits_in(out, x).float()
 
 
-def _logits_in(out: Any) -> Any:
-    if isinstance(out, Mapping):
-        out = out.get("logits", list(out.values()))
-    if not isinstance(out := getattr(out, "logits", out), tuple | list):
-        return out
-    tensors = [item for item in out if torch.is_tensor(item)]
-    return next((item for item in tensors if item.ndim == 2), tensors[0])
+def _finite(gradient: Tensor) -> Tensor:
+    """A square root has no finite gradient at a black pixel. It counts as steep as any other."""
+    steepest = gradient.nan_to_num(0, 0, 0).abs().amax()
+    return gradient.nan_to_num().clamp(-steepest, steepest)
+
+
+def first_images(images: Labelled) -> torch.Tensor:
+    count = max(
+        MIN_IMAGES_TO_SHOW_A_RANGE,
+        min(PROBED_IMAGES, scoring_batch_size("cpu", images.image_shape)),
+    )
+    return torch.tensor(np.asarray(images[:count].pixels)) / 255
 
 
 def quirks_on(device: str, model: nn.Module, x: Tensor) -> Quirks:

@@ -18,7 +18,7 @@ from fpbetter.scoring import predictions
 from moras.data import Dataset, Labelled
 from moras.data.decoding import with_channels
 from moras.errors import InputError, one_line
-from moras.evaluation.adapter import MIN_IMAGES_TO_SHOW_A_RANGE, Adapter, quirks_on
+from moras.evaluation.adapter import Adapter, first_images, quirks_on
 from moras.evaluation.networks import ForeignNetwork, StoredNetwork
 from moras.evaluation.scored import Scored, for_foreign_model, for_stored_model, in_class_order
 from moras.evaluation.targets import TargetModel, carried_settings, check_classes, context_for
@@ -28,7 +28,7 @@ from moras.training.context import Context
 from moras.training.model import ORIGIN, StoredModel
 from search_spaces.memory import module_bytes
 
-PROBED_IMAGES, IMAGES_FOR_THE_ORDER = 32, 400
+IMAGES_FOR_THE_ORDER = 400
 
 
 def foreign_name(source: object) -> str:
@@ -107,14 +107,6 @@ def open_foreign(source: Any, given: Values, split: str) -> tuple[TargetModel, C
         network = network.for_workers(x)
     scored = replace(scored, images=images)
     return TargetModel(name, network, fingerprint, classes, scored, need, None), context
-
-
-def first_images(images: Labelled) -> torch.Tensor:
-    count = max(
-        MIN_IMAGES_TO_SHOW_A_RANGE,
-        min(PROBED_IMAGES, scoring_batch_size("cpu", images.image_shape)),
-    )
-    return torch.tensor(np.asarray(images[:count].pixels)) / 255
 
 
 def check_class_order(model: nn.Module, images: Labelled, classes: list[str], name: str) -> None:

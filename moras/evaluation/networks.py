@@ -1,6 +1,5 @@
 """Trained networks, in a form that can be sent to a worker."""
 
-import copy
 import io
 import warnings
 from collections.abc import Callable
@@ -12,9 +11,11 @@ import cloudpickle
 import torch
 from safetensors.torch import load
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
+from fpbetter.blocks import is_built_in
 from fpbetter.plugins import find_plugin, is_plugin
-from fpbetter.runtime import device_of, evaluating, seeded
+from fpbetter.runtime import copy_of, device_of, evaluating, seeded
 from moras.evaluation.adapter import Adapter, Quirks
 from moras.storage.files import short_hash
 from moras.storage.fingerprints import CONTENT, fingerprint, plugin_fingerprint
@@ -29,12 +30,14 @@ from search_spaces.folding import folded
 class StoredNetwork:
     blueprint: Blueprint
     weights: bytes
-    quirks = Quirks()
+    quirks: Quirks = field(default_factory=Quirks)  # of a network from the user's code
 
     def new_model(self, device: str) -> nn.Module:
         model = build(self.blueprint)
         model.load_state_dict(load(self.weights))
-        return folded(model).to(device)
+        model = folded(model).to(device)
+        is_plain = is_built_in(model) or self.blueprint.architecture.config
+        return model if is_plain else Adapter(model, self.quirks).eval()
 
     def fingerprint(self) -> str:
         code = plugin_fingerprint(self.blueprint.architecture.plugin)
@@ -49,7 +52,7 @@ class ForeignNetwork:
     quirks: Quirks = field(default_factory=Quirks)
 
     def for_workers(self, x: Tensor) -> "ForeignNetwork":
-        """Pickle refuses scripted and exported modules, so they travel in torch's own formats."""
+        """Pickle refuses scripted, exported and parametrised modules; torch's formats do not."""
         module, content = self.source, io.BytesIO()
         if not isinstance(module, nn.Module):
             return self
@@ -57,7 +60,8 @@ class ForeignNetwork:
             if isinstance(module, torch.jit.ScriptModule):
                 torch.jit.save(module, content)
                 return replace(self, source=partial(_scripted, content.getvalue()))
-            if not any(isinstance(part, torch.fx.GraphModule) for part in module.modules()):
+            parts = module.modules()
+            if not any(isinstance(p, torch.fx.GraphModule) or is_parametrized(p) for p in parts):
                 cloudpickle.dumps(module)  # so that a failure shows now
                 return self
             example = x[:1].repeat(self.quirks.batch_size or 2, 1, 1, 1).to(self.quirks.dtype)
@@ -70,7 +74,7 @@ class ForeignNetwork:
         if isinstance(made, str):
             made = partial(normalised_timm, made) if is_timm(made) else find_plugin(made)
         with seeded(0, torch.device("cpu")), warnings.catch_warnings(action="ignore"):
-            model = copy.deepcopy(made) if isinstance(made, nn.Module) else made()
+            model = copy_of(made) if isinstance(made, nn.Module) else made()
         model = model.module() if isinstance(model, torch.export.ExportedProgram) else model
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returns a {type(model).__name__}, not a torch.nn.Module")

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from fpbetter.batching import scoring_batch_size
+from fpbetter.blocks import is_built_in
 from moras.data import Dataset, Labelled
 from moras.errors import InputError
+from moras.evaluation.adapter import find_quirks, first_images
 from moras.evaluation.networks import Network, StoredNetwork
 from moras.evaluation.scored import Scored, for_stored_model, in_class_order
 from moras.settings.declarations import Shared
@@ -27,7 +29,7 @@ class TargetModel:
 
     @classmethod
     def of_stored(cls, model: StoredModel, dataset: Dataset, split: str) -> "TargetModel":
-        model.module()  # damaged weights are reported now, not by a worker
+        module = model.module()  # damaged weights are reported now, not by a worker
         card, network = model.card, StoredNetwork(model.card.blueprint, model.weights)
         check_classes(dataset, card.classes, f"the model in {model.folder}")
         scored = for_stored_model(model, dataset, split)
@@ -35,6 +37,8 @@ class TargetModel:
         scored = replace(
             scored, images=in_class_order(scored.images, dataset.classes, card.classes)
         )
+        if not (is_built_in(module) or card.blueprint.architecture.config):
+            network = replace(network, quirks=find_quirks(module, first_images(scored.images)))
         need = rough_bytes(
             card.blueprint, card.image_shape, scoring_batch_size("cpu", card.image_shape)
         )

@@ -15,8 +15,8 @@ from fpbetter.precision import trains_in_bf16
 from fpbetter.recipe import Recipe
 from moras.data import Dataset, Labelled
 from moras.errors import InputError, as_input_error
-from moras.evaluation.adapter import find_quirks
-from moras.evaluation.foreign import check_class_order, first_images, running
+from moras.evaluation.adapter import find_quirks, first_images
+from moras.evaluation.foreign import check_class_order, running
 from moras.evaluation.networks import (
     ForeignNetwork,
     Network,

@@ -151,6 +151,8 @@ def _named(text: str, request: Request, search: Path | None) -> tuple[Architectu
         spelled = (
             str(architecture) if len(str(architecture)) < 20 else short_hash(architecture.genes)
         )
+        if architecture.space == "resnet" and architecture.genes in RESNETS.values():
+            return architecture, default_name(architecture), request
         name = re.sub(rf"^{MAIN}|_[0-9a-f]{{10}}$", "", architecture.name or f"genes-{spelled}")
         return architecture, name, request
     found = find_finalist(text, search, request.given)

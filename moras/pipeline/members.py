@@ -20,6 +20,7 @@ from search_spaces import Architecture, find_architecture
 from search_spaces.latency import measure_latency
 
 PRETRAINED = "timm:resnet18.a1_in1k"
+OF_THE_SPLIT = ("split_version", "near_copies", "bit_depth")
 FEW_IMAGES = 2000  # below which the validation images are worth training on in the end
 
 
@@ -100,7 +101,8 @@ class Members:
     def check(self, finalist: Member) -> None:
         """Bad input for any model shows before the search."""
         for member in (finalist, *self.baselines()):
-            self._planned(member, 1, None)
+            without_trials = {"flip": False, "zoom": 1.0} | member.given
+            self._planned(member._replace(given=without_trials), 1, None)
 
     def side_by_side(self, members: list[Member], rounds: int = 1) -> list[Retraining]:
         """They get one of `rounds` equal parts of the time that is left after the search."""
@@ -111,7 +113,9 @@ class Members:
         return [self._planned(member, len(members), share) for member in members]
 
     def _planned(self, member: Member, count: int, share: Share | None) -> Retraining:
-        home, given, search = self.search.folder.path, member.given, self.search.scorer
+        home, search = self.search.folder.path, self.search.scorer
+        # With another split, the search would have trained on the models' test images.
+        given = member.given | {name: search.decision.settings[name] for name in OF_THE_SPLIT}
         # The search's preset and size hold here too, whatever the device is by now.
         size = {"image_size": (search.settings.image_size, "the search had that size")}
         presets = tuple(search.decision.presets)

@@ -17,7 +17,7 @@ from moras.retraining.costs import retraining_costs
 from moras.retraining.finishing import Outcome, finish
 from moras.settings.declarations import RetrainSettings, RunSettings, SearchSettings, Shared
 from moras.settings.scopes import Scope, names_in
-from moras.settings.sources import MACHINES, Request, Sources, Values
+from moras.settings.sources import LENGTHS, MACHINES, Request, Sources, Values
 from moras.storage.folder import binding
 from moras.training.context import Context
 from moras.training.costs import Estimate
@@ -45,19 +45,20 @@ class Run:
         _check(request.given, second.given)
         own = sources.request(RunSettings, "search", OF_RUNS).given
         names = [*own.get("baselines", ()), *[PRETRAINED] * own.get("pretrained", False)]
-        context, whole = Context.open(request.given), request.given.get("time_budget")
+        context, whole = Context.of(request), request.given.get("time_budget")
         request = _for_data(replace(request, rivals=tuple(names)), context)
         search = Search.plan(request, out, context, Share.of_search(whole) if whole else None)
         stored = (record := search.folder.record() or {}).get("settings", {})
-        # A continued run retrains as it did, unless a --retrain flag changes that.
-        asked, earlier = second.spelled(RetrainSettings), stored.get("retrain", {})
-        in_its_table = sources.request(RetrainSettings, "retrain", ()).spelled(RetrainSettings)
-        is_kept = all(earlier.get(n) == v for n, v in binding("model", in_its_table).items())
-        if is_kept and "retrain" in stored:
-            free = asked.keys() - binding("model", asked).keys()
-            asked = binding("model", earlier) | {
-                n: asked[n] for n in asked if n in free | NOT_STORED
+        asked, is_kept = second.spelled(RetrainSettings), True
+        if "retrain" in stored:  # it retrains as it did, except for what a --retrain flag changes
+            flags = sources.request(RetrainSettings, "retrain", ()).spelled(RetrainSettings)
+            earlier, flags = binding("model", stored["retrain"]), binding("model", flags)
+            is_kept = all(earlier.get(name) == value for name, value in flags.items())
+            lengths = LENGTHS if flags.keys() & LENGTHS and not is_kept else ()
+            free = {
+                n: v for n, v in asked.items() if n in NOT_STORED or not binding("model", {n: v})
             }
+            asked = {n: v for n, v in earlier.items() if n not in lengths} | flags | free
         names = list(dict.fromkeys([*stored.get("baselines", ()), *names]))
         dataset = search.scorer.context.dataset
         usual = {"use_all_images": has_few_images(dataset, asked), "ordinary": bool(dataset.own)}

@@ -123,6 +123,7 @@ class Retraining(Setup[RetrainSettings]):
         recipe, blueprint = self.spec.recipe, self.spec.blueprint
         with torch.random.fork_rng(devices=[]):
             model = build(blueprint)
+        model.load_state_dict(tensor_group(tensors, "best"))  # which gives lazy layers their sizes
         cost: Any = inference_cost(blueprint, self.spec.image_shape)
         probe: dict[str, list[float]] = {}
         for group in WEIGHT_FILES if is_plugin(blueprint.architecture.plugin) else ():

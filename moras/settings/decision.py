@@ -58,7 +58,7 @@ class Decision:
         )
 
     def as_config(self) -> Values:
-        """For settings.json. A new time budget replaces the values that are listed as `chosen`."""
+        """For settings.json. A new time budget or optimiser reopens some of the `chosen` values."""
         asked = {
             n for n, (source, _) in self.reasons.items() if source in ("you", "search", "preset")
         }

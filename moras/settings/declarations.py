@@ -182,6 +182,8 @@ class Training(RecipeSettings):
     equal_cost: Annotated[bool, Scope.SEARCH_ONLY] = False
     """Scale each network's width until a training step costs as much as one of the space's
     default network. Default: on in the spaces darts and resnet, unless you give a size."""
+    grey: bool = False
+    """Read your images with one channel. Default: on if the network's first layer takes one."""
     train_images: Annotated[int | None, Field(ge=2), Scope.SEARCH_ONLY] = None
     """How many images to train on."""
     val_images: Annotated[int, Field(ge=2), Scope.SEARCH_ONLY] = 2000

@@ -16,7 +16,11 @@ PATHS = {"table": "table", "extra_data": "extra data", "transfer_from": "model",
 def check_early(
     command: str, sources: Sources, model: object = None, search: object = None
 ) -> None:
-    given = sources.request(COMMANDS[command], SECTIONS.get(command, "search")).given
+    if command == "run":
+        check_early("search", sources)
+        command = "retrain"
+    names = COMMANDS[command].model_fields.keys() & {*Shared.model_fields, *PATHS, "arch"}
+    given = sources.request(COMMANDS[command], SECTIONS.get(command, "search"), names).given
     shared = checked(Shared, {n: v for n, v in given.items() if n in Shared.model_fields})
     if "norm" in given or not (model or search or given.get("arch") or sources.presets):
         check_threat(shared)  # otherwise the norm may still come from elsewhere

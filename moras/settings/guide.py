@@ -25,7 +25,7 @@ MAIN = {
 GROUPS = {
     "Data": "dataset data_dir image_size classes labels image_column label_column split_column "
     "group_column bit_depth near_copies split_version stream train_images val_images "
-    "use_all_images extra_data extra_share balance",
+    "use_all_images extra_data extra_share balance grey",
     "Threat model": "epsilon norm",
     "Network": "arch from space channels cells skeleton stem_stride hidden_units equal_cost "
     "max_parameters max_flops max_latency max_channels",

@@ -11,7 +11,7 @@ EARLIER: Values = {
     **dict.fromkeys(("classes", "label_column", "steps", "shift", "project", "time_budget")),
     **dict.fromkeys(("max_parameters", "max_flops", "max_latency", "max_channels")),
     **dict.fromkeys(("teacher", "extra_data", "audit_images")),
-    **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head"), False),
+    **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head", "grey"), False),
     **dict.fromkeys(("clean_share", "clean_weight", "turn", "jitter", "validations"), 0),
     **dict.fromkeys(("labels", "image_column", "split_column", "group_column")),
     "split_version": 1,
@@ -47,7 +47,9 @@ def config(stored: Values) -> Values:
     """A config file in JSON. An earlier settings.json gave every setting, and had no `chosen`."""
     if "chosen" in stored or not stored.keys() >= {"ray", "replays", "transfer_source"}:
         return stored
-    return settings(stored) | {"chosen": sorted(TIMED_IN_A_SEARCH if "rungs" in stored else TIMED)}
+    of_a_model = [*TIMED, "learning_rate", "test_images", "autoattack_images"]
+    chosen = [*TIMED_IN_A_SEARCH, *(f"retrain.{name}" for name in of_a_model)]
+    return settings(stored) | {"chosen": chosen if "strategy" in stored else of_a_model}
 
 
 def record(stored: Values, folder: Path) -> Values:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from fpbetter.threat import DEFAULT_EPSILON
 from moras.errors import InputError, did_you_mean
 from moras.settings import migrate, parsing
+from moras.settings.decision import Values as Values
 from moras.settings.declarations import (
     COMMANDS,
     Settings,
@@ -19,7 +20,6 @@ from moras.settings.declarations import (
 )
 from moras.settings.scopes import Scope, names_in
 
-Values = dict[str, Any]
 Stage = Literal["search", "retrain", "tune", "compare"]
 S = TypeVar("S", bound=Settings)
 
@@ -30,8 +30,10 @@ CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "conf
 
 MACHINES = ("cpu", "gpu", "demo")
 BUILT_IN = (*MACHINES, "fine-tuning")  # presets that are not files; see choosing/recipes.py
-OF_ALL_STAGES = Shared.model_fields.keys() - names_in(Shared, Scope.EVALUATION)
 LENGTHS = {"steps", "epochs", "budget"}
+TIMED = {"channels", "validations", "crop", "shift", "noise", "max_channels", "rungs", *LENGTHS}
+TIMED |= {"population", "lag"}
+OF_ALL_STAGES = Shared.model_fields.keys() - names_in(Shared, Scope.EVALUATION)
 OPEN_IF_NONE = {"image_size", "train_images", "steps", "population", "lag", "max_channels", "arch"}
 
 
@@ -58,6 +60,9 @@ class Request:
     presets: tuple[str, ...]
     given: Values
     inherited: frozenset[str] = frozenset()  # those of `given` that a finalist's search gave
+    chosen: frozenset[str] = (
+        frozenset()
+    )  # those that moras chose, for the settings.json they are in
     is_repeat: bool = False  # they are from a settings.json, and so have met their time budget
     defaults: dict[str, tuple[Any, str]] = field(default_factory=dict)  # a command's, with reasons
     rivals: tuple[str, ...] = ()  # the architectures that it will be compared with
@@ -69,7 +74,7 @@ class Request:
     @property
     def own(self) -> Values:
         """What the user gave by hand, and so must be possible as it stands."""
-        return {} if self.is_repeat else self.given
+        return {name: value for name, value in self.given.items() if name not in self.chosen}
 
     def spelled(self, kind: type[Settings]) -> Values:
         """What was given, as a folder stores it."""
@@ -113,20 +118,37 @@ class Sources:
     ) -> Request:
         """`shared` limits which settings outside the section's own table apply."""
         given: Values = {}
-        chosen: set[str] = set()
+        chosen, is_repeat = set[str](), False
         for layer in self.layers:
             # A run's settings.json has its search's values at the top, and they reach no further.
             is_apart = "chosen" in layer and "retrain" in layer and section != "search"
             reach = OF_ALL_STAGES & {*(layer if shared is None else shared)}
             own = _select(layer, kind, section, reach if is_apart else shared)
-            if own.get("time_budget") and chosen:
-                given, chosen = {n: given[n] for n in given.keys() - chosen - LENGTHS}, set()
-            given = under_norm(given, own) | own
-            chosen = set(layer.get("chosen", chosen))
+            if is_repeat:
+                new = {n for n in own.keys() | {*layer} & {"time_budget"} if (layer | own)[n]}
+                gone = {name for name in given if _is_reopened(name, new, chosen)}
+                gone |= LENGTHS if own.get("time_budget") else set()
+                gone |= {"time_budget"} if new & LENGTHS and section != "search" else set()
+                given = {name: value for name, value in given.items() if name not in gone}
+                is_repeat = "time_budget" not in new
+            given, chosen = under_norm(given, own) | own, chosen - own.keys()
+            if "chosen" in layer:
+                prefix = "retrain." * is_apart
+                names = (name for name in layer["chosen"] if name.startswith(prefix))
+                chosen, is_repeat = {name.removeprefix(prefix) for name in names}, True
         # A preset's data set counts as given: it is needed before the rest is resolved.
         given = preset_values(self.presets, kind, section, only={"dataset"}) | given
         given = checked(kind, given).model_dump(include=set(given))
-        return Request(self.presets, given, is_repeat=bool(chosen))
+        return Request(self.presets, given, chosen=frozenset(chosen), is_repeat=is_repeat)
+
+
+def _is_reopened(name: str, new: set[str], chosen: set[str]) -> bool:
+    """Whether a value of a settings.json gives way to the `new` settings beside that file."""
+    if name in ("steps", "epochs") and new & {"steps", "epochs"}:
+        return True
+    if "time_budget" in new and name in chosen & TIMED:
+        return True
+    return name == "learning_rate" and name in chosen and bool(new & {"optimizer", "batch_size"})
 
 
 def preset_names() -> list[str]:

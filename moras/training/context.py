@@ -9,7 +9,7 @@ from moras.data.decoding import Sizing
 from moras.output.curves import Curves
 from moras.settings.declarations import Shared
 from moras.settings.parsing import DATASETS, sides
-from moras.settings.sources import Values, checked
+from moras.settings.sources import Request, Values, checked
 from moras.storage.folder import RUNS
 from moras.workers.hardware import Hardware, open_hardware
 
@@ -49,12 +49,18 @@ class Context:
         shared, dataset = _shared(given), open_dataset(given, **options)
         return cls(dataset, hardware or open_hardware(shared, given), Curves(shared.tensorboard))
 
+    @classmethod
+    def of(cls, request: Request) -> "Context":
+        presets = [name for name in request.presets if name not in ("demo", "cpu")]
+        return cls.open(request.given | {"presets": presets})
+
     def as_in(self, settings: Values) -> "Context":
         """With a user's images read and split as a folder with these settings had them."""
         stored = SHARED_DEFAULTS | settings
         dataset = self.at_size(stored["image_size"]).dataset
         if dataset.own:
             dataset = dataset.reading(**{n: stored[n] for n in ("near_copies", "split_version")})
+            dataset = dataset.reading(channels=1) if stored.get("grey") else dataset
             if dataset.bit_depth != stored["bit_depth"]:
                 dataset = dataset.reading(bit_depth=stored["bit_depth"])
         return replace(self, dataset=dataset)

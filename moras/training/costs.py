@@ -1,5 +1,6 @@
 """From a few timed steps to the seconds of whole trainings and attacks."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -58,6 +59,7 @@ class Estimator:
 
     def measure(self, probes: Sequence[Task], arrays: Arrays) -> list[Timing]:
         with self.context.hardware.pool(self.allocation, arrays) as pool:
+            pool.deadline = math.inf  # a stop before the decision is stored would lose it
             for number, probe in enumerate(probes):
                 pool.submit(number, probe)
             results = dict(pool.next_result() for _ in probes)

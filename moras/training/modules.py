@@ -1,11 +1,11 @@
 """A network that is passed as a Python object, under a name that settings can hold."""
 
-import copy
 from functools import partial
 
 from torch import nn
 
 from fpbetter.plugins import FROM_MAIN, MAIN
+from fpbetter.runtime import copy_of
 from moras.errors import InputError, one_line
 from moras.storage.fingerprints import CONTENT, fingerprint
 
@@ -13,7 +13,7 @@ from moras.storage.fingerprints import CONTENT, fingerprint
 def registered(module: nn.Module) -> str:
     """The name holds a hash of its code and weights, and each training gets a copy of it."""
     try:
-        kept = copy.deepcopy(module).cpu()
+        kept = copy_of(module).cpu()
     except Exception as error:  # a user's module may hold anything
         raise InputError(f"cannot copy the network: {one_line(error)}") from None
     name = f"{MAIN}{type(module).__name__}_{fingerprint([kept, kept.state_dict()])[:CONTENT]}"
@@ -22,4 +22,4 @@ def registered(module: nn.Module) -> str:
 
 
 def _copy_of(module: nn.Module, /) -> nn.Module:
-    return copy.deepcopy(module)
+    return copy_of(module)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fpbetter import Recipe, Trainer
 from fpbetter.batching import scoring_batch_size
-from fpbetter.runtime import derive_seed, seeded
+from fpbetter.runtime import derive_seed, in_eval_mode, seeded
 from moras.data import Labelled
 from moras.data.extra import ExtraImages
 from moras.settings.declarations import (
@@ -17,7 +17,7 @@ from moras.settings.declarations import (
 )
 from moras.workers.pool import Worker
 from search_spaces import Architecture, Blueprint, build
-from search_spaces.external import pretrained, timm_config
+from search_spaces.external import at_size, pretrained, timm_config
 from search_spaces.memory import rough_bytes
 from search_spaces.references import is_residual
 
@@ -44,7 +44,7 @@ class TrainSpec:
     def of(
         cls, architecture: Architecture, settings: TrainingSettings, images: Labelled, classes: int
     ) -> "TrainSpec":
-        values = settings.model_dump()
+        values, architecture = settings.model_dump(), at_size(architecture, images.image_shape[1:])
         mean, std = images.channel_statistics()
         if architecture.is_external:  # a user's own network normalises by itself, if at all
             config = {"mean": [0.0] * len(mean), "std": [1.0] * len(std)} | timm_config(
@@ -84,6 +84,9 @@ class TrainSpec:
             if (architecture := self.blueprint.architecture).config:
                 weights = pretrained(architecture, self.blueprint.classes).state_dict()
                 model[1].network.load_state_dict(weights)
+            if any(map(nn.parameter.is_lazy, model.parameters())):
+                with in_eval_mode(model), torch.no_grad():
+                    model(torch.zeros(2, *self.image_shape))
         placed: nn.Module = model.to(device)
         return placed
 

@@ -29,7 +29,8 @@ from search_spaces.catalog import has_one_size
 
 GPU_WORKER_HOST_BYTES = 2e9
 # With any of these, even a job on digits may be large.
-SIZE_SETTINGS = ("channels", "cells", "image_size", "ranks", "teacher", "pretrained", "vary")
+SIZE_SETTINGS = {"channels", "cells", "image_size", "ranks", "teacher", "pretrained", "vary"}
+SIZE_SETTINGS |= {"presets", "kernels"}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fpbetter import Epoch, Images, Recipe, SkippableBlock, Trainer, UnfitError, train, validate
+from fpbetter.ema import EMA
 from fpbetter.fitness import balanced_accuracy, has_collapsed
 from fpbetter.images import augment, epoch_batches
 from fpbetter.methods import METHODS, Method
@@ -315,3 +316,10 @@ def test_a_hair_of_robustness_need_not_outweigh_much_clean_accuracy():
     scores = [{"clean": 0.7825, "pgd-10": 0.516}, {"clean": 0.819, "pgd-10": 0.5135}]
     history = [Epoch(i + 1, 1, 0.5, 0.5, 1, own, None) for i, own in enumerate(scores)]
     assert [best_epoch(history, weight).number for weight in (0, 0.4)] == [1, 2]
+
+
+def test_the_average_follows_a_tensor_that_a_layer_assigns_anew():
+    ema = EMA(layer := torch.nn.BatchNorm1d(2), 0.5)
+    layer.running_mean, layer.weight.data = torch.full((2,), 4.0), torch.full((2,), 3.0)
+    ema.update(0.5)
+    assert (ema.model.running_mean.tolist(), ema.model.weight.tolist()) == ([2, 2], [2, 2])

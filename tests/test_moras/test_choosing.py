@@ -1,6 +1,7 @@
 """Each setting is decided once, keeps the user's value, and has a reason."""
 
 import html
+import json
 import re
 import shlex
 import shutil
@@ -36,6 +37,7 @@ from moras.storage.fingerprints import fingerprint
 from moras.training.context import Context
 from moras.training.costs import Estimator
 from moras.training.probe import Probe, Timing
+from moras.training.sizes import typical_of
 from moras.training.spec import recipe_of
 from moras.workers.hardware import Allocation
 from moras.workers.pool import Worker
@@ -265,3 +267,37 @@ def test_the_attacks_are_those_that_their_versions_stand_for():
         (30, 1.5, True, "targeted_margin"),
     ]
     assert (margin.GRADIENT_PASSES, version("pyautoattack")) == (97, "0.2.0")
+
+
+def test_flags_beside_a_settings_file_reopen_only_what_depends_on_them(monkeypatch):
+    def again(decision, **flags):
+        Path("s.json").write_text(json.dumps(decision.as_config()))
+        return decided("s.json", **flags)
+
+    timed_as(monkeypatch, timing_of(0.05))
+    paper = decided("paper", dataset="digits", arch="DARTS")
+    timed = again(paper, time_budget=60).settings
+    changed = {name for name, value in timed.items() if value != paper.settings[name]}
+    assert changed <= {"time_budget", "steps", "epochs", "validations"} and timed["steps"]
+    repeat = again(decided(dataset="digits", time_budget=60))
+    assert again(repeat, optimizer="adamw").settings["learning_rate"] == 0.001
+    assert again(repeat, time_budget=6000).settings["channels"] > repeat.settings["channels"]
+    assert again(repeat, epochs=3).settings["steps"] is None
+
+
+def test_a_run_keeps_its_split_and_the_retraining_flags_that_it_was_given(moras, monkeypatch):
+    def of_its_model(*configs, out=None, **flags):
+        members = Run.plan(Sources.read(configs, flags), out).members
+        return members.side_by_side([members.finalist(typical_of("resnet"), "")])[0].settings
+
+    write_class_folders(Path("images"), *coloured_images(90, 0, size=8))
+    flags = {"dataset": "images", "device": "cpu", "epsilon": 0.02, "flip": False, "epochs": 1}
+    given = {"split_version": 1, "retrain": {"batch_size": 8, "channels": 4}}
+    run = Run.plan(Sources.read([], flags | given), Path("r"))
+    with run.search.scorer.claimed(**run.extra_settings):
+        pass
+    own = of_its_model("r/settings.json", out=Path("r"), retrain={"epochs": 3})
+    assert (own.batch_size, own.channels, own.epochs, own.split_version) == (8, 4, 3, 1)
+    assert "In all" in moras("run", "--config", "r/settings.json", "--dry-run").out
+    timed_as(monkeypatch, timing_of(0.05))
+    assert of_its_model("r/settings.json", time_budget=900).batch_size == 8

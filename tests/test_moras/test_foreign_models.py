@@ -9,6 +9,7 @@ import torch
 from helpers import coloured_images, write_class_folders
 from PIL import Image
 from torch import nn
+from torch.nn.utils import prune
 
 import moras
 from fpbetter import outcomes
@@ -165,3 +166,27 @@ def test_an_error_keeps_the_cause_from_its_second_line():
     model = Wrapped(lambda *_: nn.Linear(1, 1).load_state_dict({}))
     with pytest.raises(moras.InputError, match="Missing key"):
         moras.evaluate(model, (PIXELS, LABELS), **QUICK)
+
+
+def in_inference_mode(model, x):
+    with torch.inference_mode():
+        return model(x)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: nn.Sequential(model[0], prune.identity(model[1], "weight")),
+        lambda model: nn.Sequential(model[0], nn.utils.parametrizations.weight_norm(model[1])),
+        lambda model: torch.jit.trace(model, torch.rand(2, 3, 8, 8)),
+        lambda model: Wrapped(in_inference_mode, model),
+        lambda model: Wrapped(lambda own, x: own(x.sqrt().square()), model),
+    ],
+)
+def test_another_form_of_a_model_gets_its_figures(change):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(192, 3, bias=False))
+    model[1].weight.data = torch.eye(3).repeat_interleave(64, 1)
+    dark = PIXELS * (PIXELS > 50), LABELS
+    result = moras.evaluate(change(model), dark, epsilon=0.45, test_images=12, **QUICK)
+    assert (result.accuracy["clean"], result.worst_case) == (1, 0)

@@ -11,10 +11,13 @@ import torch
 from helpers import coloured_images, every_augmentation_pays, read, timed_as, write_class_folders
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from timm.models._hub import save_for_hf
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 import moras
+from fpbetter import Images
+from fpbetter.head import fit_head, resize_head
 from fpbetter.plugins import FROM_MAIN
 from moras.choosing.choose import choose
 from moras.choosing.facts import Facts
@@ -213,3 +216,44 @@ def test_a_teacher_that_has_seen_the_test_images_is_refused_at_any_size(version)
     teacher = moras.retrain(None, "whole", split_version=version, **options)
     with pytest.raises(moras.InputError, match="has seen 18 of this training's test images"):
         moras.retrain(None, "images", teacher=teacher, image_size=12, **options)
+
+
+class Awkward(nn.Module):
+    """Grey, lazy, squeezing, without gradients, and with a weight that it assigns anew."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(1, 4, 4, 4), nn.LazyLinear(3)
+
+    def forward(self, x):
+        self.conv.weight.data = self.conv.weight.data.clamp(-9, 9)
+        return self.head(self.conv((255 * x).round() / 255 - 0.5).flatten(1)).squeeze()
+
+
+def test_an_awkward_network_is_trained_and_judged_like_one_from_elsewhere():
+    write_class_folders(
+        Path("grey"), PIXELS[..., 0] // 4 + 60 * LABELS.astype("u1")[:, None, None], LABELS
+    )
+    options = QUICK | {"epochs": 20, "flip": False, "method": "standard", "averaging": 0.9}
+    result = moras.retrain(Awkward(), "grey", **options | {"epsilon": 0.3})
+    assert read(result.folder / "model.json")["image_shape"] == [1, 16, 16]
+    assert not result.evaluation.has_gradients
+    assert result.evaluation.worst_case < 0.4 < 0.9 < result.evaluation.accuracy["clean"]
+    assert result.load()(torch.rand(1, 1, 16, 16)).shape == (1, 3)
+
+
+def test_a_network_of_one_size_is_resampled_to_another():
+    arguments = {"embed_dim": 16, "depth": 1, "num_heads": 1}
+    model = timm.create_model("vit_tiny_patch16_224", **arguments)
+    save_for_hf(model, "vit", model_args=arguments, safe_serialization=True)
+    result = moras.retrain("timm:./vit", "images", image_size=32, method="linear-probe", **QUICK)
+    assert result.load()[1].network.pos_embed.shape == (1, 5, 16)
+    assert result.evaluation.accuracy["clean"] == 1
+
+
+def test_a_convolution_serves_as_a_head():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 9, 1), nn.AvgPool2d(14), nn.Flatten())
+    images = Images(torch.from_numpy(PIXELS).permute(0, 3, 1, 2), torch.from_numpy(LABELS))
+    resize_head(model, 3)
+    fit_head(model, images, (16, 16))
+    assert torch.equal(model(images.floats()).argmax(1), images.labels)
