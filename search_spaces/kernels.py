@@ -174,7 +174,7 @@ class _InputGradientByShuffle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        width, channels, stride = *weight.shape[:2], weight.shape[2] - 2
+        (width, channels), stride = weight.shape[:2], weight.shape[2] - 2
         # Each pixel of a patch gets its gradient from a 2 x 2 kernel.
         kernels = F.pad(weight, (0, stride - 2) * 2).reshape(width, channels, 2, stride, 2, stride)
         kernels = kernels.flip(2, 4).permute(1, 3, 5, 0, 2, 4).reshape(-1, width, 2, 2)

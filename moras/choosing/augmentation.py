@@ -26,7 +26,7 @@ def choose_augmentation(draft: Draft, facts: Facts, train: Training) -> None:
         draft.decide("data", "mirroring changes a digit", flip=False)
     if not facts.is_own:
         return
-    if _is_short(draft, train):
+    if has_few_steps(draft, train) or (draft["time_budget"] or MIN_SECONDS) < MIN_SECONDS:
         draft.decide("time", "so short a training does not repay a trial of it", flip=False)
         return
     settings, flip = draft.settings(), draft["flip"]
@@ -44,10 +44,10 @@ def choose_augmentation(draft: Draft, facts: Facts, train: Training) -> None:
         draft.start_from(row, "data", found)
 
 
-def _is_short(draft: Draft, train: Training) -> bool:
+def has_few_steps(draft: Draft, train: Training) -> bool:
     an_epoch = batch_count(train.count, draft["batch_size"])
     steps = draft["steps"] or an_epoch * draft.given.get("epochs", MIN_STEPS)
-    return bool(steps < MIN_STEPS or (draft["time_budget"] or MIN_SECONDS) < MIN_SECONDS)
+    return bool(steps < MIN_STEPS)
 
 
 def confuses_classes(rises: Losses, labels: Labels) -> bool:

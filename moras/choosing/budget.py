@@ -24,7 +24,7 @@ EVALUATION_SHARE, VALIDATION_SHARE, TIMED_SHARE = 0.2, 0.03, 0.012  # of a model
 START_SECONDS, REPORT_SECONDS = 5, 5
 WIDTHS, FIRST_WIDTH = (8, 16, 32, 48, 64, 96, 128, 192, 256), 32
 # 32 channels repay their cost from this many training images on, counting repeats.
-IMAGES_FOR_32_CHANNELS, IMAGES_EXPONENT = 90_000, 2.5
+IMAGES_FOR_32_CHANNELS, OF_FEW_FOR_32_CHANNELS, IMAGES_EXPONENT = 90_000, 20_000, 2.5
 TIME_EXPONENT = 1.6  # how a step grows with the width, until that width has been timed
 THREADS_EXPONENT = 0.65  # two threads are about 1.6 times as fast as one
 MIN_TIMED_STEPS, MAX_TIMED_STEPS = 10, 300
@@ -91,13 +91,14 @@ def _widest(
 ) -> tuple[TrainSpec, Timing]:
     """That can train on enough images in the time, or for the epochs that were asked for."""
     asked = draft.given.get("epochs", 0) * train.count
+    enough = OF_FEW_FOR_32_CHANNELS if train.are_few else IMAGES_FOR_32_CHANNELS
     widths = [width for width in WIDTHS if width <= FIRST_WIDTH or not train.are_few]
     timed: dict[int, tuple[TrainSpec, Timing]] = {}
 
     def is_affordable(width: int) -> bool:
         near = min(timed, key=lambda known: abs(math.log(known / width)))
         step = timed[near][1].step * (width / near) ** TIME_EXPONENT
-        wanted = asked or IMAGES_FOR_32_CHANNELS * (width / 32) ** IMAGES_EXPONENT
+        wanted = asked or enough * (width / 32) ** IMAGES_EXPONENT
         return bool(draft["time_budget"] / step * draft["batch_size"] >= wanted)
 
     width = FIRST_WIDTH

@@ -7,13 +7,13 @@ from fpbetter.images import batch_count
 from fpbetter.methods import named_method
 from fpbetter.training import epoch_sizes
 from moras.choosing import budget, recipes
-from moras.choosing.augmentation import choose_augmentation, suit_to_length
+from moras.choosing.augmentation import choose_augmentation, has_few_steps, suit_to_length
 from moras.choosing.budget import MIN_BUDGET_FOR_HALVING, Share
 from moras.choosing.draft import Draft
 from moras.choosing.facts import Facts, Training
 from moras.choosing.images import choose_batch, choose_images
 from moras.errors import InputError, as_input_error
-from moras.settings.decision import Decision
+from moras.settings.decision import DEFAULT, Decision
 from moras.settings.declarations import Settings
 from moras.settings.sources import Request, section_of, under_norm
 from moras.training.checks import check_settings
@@ -72,7 +72,7 @@ def _recipe(draft: Draft, facts: Facts) -> Architecture | None:
     has_cells = draft["space"] == "darts" and (network is None or network.genes)
     if draft["space"] == "resnet" or (has_cells and values["skeleton"] == "dense"):
         words += ["trunk", "dense" if has_cells else "resnet"]
-    draft.start_from(recipes.PUBLISHED, "default", "the default")
+    draft.start_from(recipes.PUBLISHED, *DEFAULT)
     for name, row in recipes.preset_rows(draft.presets, draft.kind, stage, *words):
         source = "preset" if name in draft.request.presets else "default"
         draft.start_from(row, source, f"the preset {name} has it")  # type: ignore[arg-type]
@@ -143,6 +143,8 @@ def _retraining(
         _effort(draft, facts, network)
     if any(draft[name] for name in NO_LIMITS):
         draft.decide("you", "the layers before it need the room", hidden_units=0)
+    elif has_few_steps(draft, train):
+        draft.decide("you", "it would only slow so short a training down", hidden_units=0)
     if draft["time_budget"] and not (draft["steps"] and draft.gave({"channels"})):
         spec = budget.fit_retraining(draft, facts, train, network, share)
     else:

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from moras.settings.decision import Decision, Reason, Source
+from moras.settings.decision import DEFAULT, YOU_GAVE_IT, Decision, Reason, Source
 from moras.settings.declarations import Settings
 from moras.settings.sources import Request, Values, as_json, checked
-
-YOU_GAVE_IT: Reason = ("you", "you gave it")
 
 
 class Draft:
@@ -16,7 +14,7 @@ class Draft:
         self.kind, self.request, self.presets = kind, request, presets
         self.given = request.spelled(kind)
         self.usual = kind().model_dump(mode="json")  # what it would be without the user
-        self.reasons: dict[str, Reason] = dict.fromkeys(self.usual, ("default", "the default"))
+        self.reasons: dict[str, Reason] = dict.fromkeys(self.usual, DEFAULT)
         self.network: dict[str, int] | None = None
         self.rate_is_for = 0  # the batch size that the recipe's learning rate suits
         self._decided: set[str] = set()

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 Values = dict[str, Any]
 Source = Literal["you", "search", "preset", "default", "data", "machine", "time"]
 Reason = tuple[Source, str]
+DEFAULT: Reason = ("default", "the default")
+YOU_GAVE_IT: Reason = ("you", "you gave it")
 
 # The values that matter most, in the order of the table. A pair is for off and on.
 MAIN: dict[str, str | tuple[str, str]] = {
@@ -47,24 +49,23 @@ class Decision:
         """The settings that `given` stood for when this was decided."""
         return self.settings | self.overridden | given
 
-    def changed(self, values: Values, reason: Reason = ("you", "you gave it")) -> Self:
+    def changed(self, values: Values, reason: Reason = YOU_GAVE_IT) -> Self:
         new = {name: value for name, value in values.items() if self.settings.get(name) != value}
         usual = self.overridden | {n: self.settings.get(n) for n in new if n not in self.overridden}
         settings = self.settings | new
         overridden = {name: value for name, value in usual.items() if value != settings[name]}
-        reasons = {n: reason if n in overridden else ("default", "the default") for n in new}
+        reasons = {n: reason if n in overridden else DEFAULT for n in new}
         return replace(
             self, settings=settings, overridden=overridden, reasons=self.reasons | reasons
         )
 
     def as_config(self) -> Values:
         """For settings.json. A new time budget or optimiser reopens some of the `chosen` values."""
-        asked = {
-            n for n, (source, _) in self.reasons.items() if source in ("you", "search", "preset")
-        }
-        return self.settings | (
-            {"chosen": sorted(self.reasons.keys() - asked)} if self.reasons else {}
-        )
+        given = ("you", "search", "preset")
+        chosen = [
+            n for n, why in self.reasons.items() if why[0] not in given and why[1] != DEFAULT[1]
+        ]
+        return self.settings | ({"chosen": sorted(chosen)} if self.reasons else {})
 
     def rows(self) -> list[dict[str, str]]:
         values, rows = self.settings | (self.network or {}), []

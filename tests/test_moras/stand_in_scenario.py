@@ -143,7 +143,8 @@ def attacks_on(model):
     on_cpu = outcomes(model, images, ["bim"], 0.1)["bim"]
     model, Recorder.replays = model.to(DEVICE), 0
     found = {"standing": int(on_cpu.sum())}
-    found["differing"] = int((outcomes(model, images, ["bim"], 0.1)["bim"] != on_cpu).sum())
+    with patch("fpbetter.scoring.MIN_REPLAYED_STEPS", 7):  # only BIM has no random start
+        found["differing"] = int((outcomes(model, images, ["bim"], 0.1)["bim"] != on_cpu).sum())
     found["replays"], batch = Recorder.replays, images[:16].to(DEVICE)
     attack = (batch.floats(), batch.labels, named_attack("pgd-30"), Threat("linf", 0.01))
     with evaluating(model, seed=0):
