@@ -82,7 +82,9 @@ def main() -> None:
         rows[data.name] = [np.mean([seconds for _, seconds in runs]), *mean(own)]
         if settings.get("split") != "val":
             theirs = yardstick(data, args.out / "yardstick" / data.name)
-            leads = np.array([(own[image] - theirs[image]).sum() for image in own])
+            leads = np.array(
+                [(own[image] - theirs[image]).sum() for image in own.keys() & theirs.keys()]
+            )
             interval = 1.96 * leads.std() / np.sqrt(len(leads))
             rows[data.name] += [*mean(theirs), leads.mean(), interval]
     rows["mean"] = list(np.mean(list(rows.values()), 0))[:6]
