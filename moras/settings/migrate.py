@@ -10,7 +10,7 @@ from moras.settings.decision import Values
 EARLIER: Values = {
     **dict.fromkeys(("classes", "label_column", "steps", "shift", "project", "time_budget")),
     **dict.fromkeys(("max_parameters", "max_flops", "max_latency", "max_channels")),
-    **dict.fromkeys(("teacher", "extra_data", "audit_images")),
+    **dict.fromkeys(("teacher", "extra_data", "audit_images", "image_size")),
     **dict.fromkeys(("near_copies", "equal_cost", "recover", "fit_head", "grey"), False),
     **dict.fromkeys(("clean_share", "clean_weight", "turn", "jitter", "validations"), 0),
     **dict.fromkeys(("labels", "image_column", "split_column", "group_column")),

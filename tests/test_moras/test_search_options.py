@@ -85,7 +85,7 @@ def test_a_bad_table_is_refused_with_the_cause(content, cause, refused):
         ([*LOOKUP, "--space", "darts"], "such as nb201"),
         ([*LOOKUP, "--start-from", "444444"], "not in the table"),
         ([*LOOKUP, "--start-from", "DARTS"], "not of the space nb201"),
-        (["search", "--table", "absent.csv"], "cannot read the table"),
+        (["search", "--table", "absent.csv"], "absent.csv does not exist"),
         ([*LOOKUP, "--start-from", "003113,334131"], "its own flag"),
         (["run", "--table", "t.csv"], "run needs images"),
         (["search", *QUICK, "--space", "nb202"], "unknown space"),
