@@ -29,7 +29,9 @@ def inspect_data(given: Values, out: Path | None) -> Inspection:
     check_writable(folder := out or RUNS / f"inspection-{dataset.name}")
     if not given.get("image_size") and dataset.is_of_photos:
         dataset = dataset.reading(sizing=Sizing(SHOWN_SIDE, SHOWN_SIDE))
-    found, lines = counts(dataset), short_form(dataset) + details(dataset)
+    for line in (first := short_form(dataset)):  # it may explain why no splits can be made
+        terminal.say(line)
+    found, further = counts(dataset), details(dataset)
     words = ["moras", "inspect", given["dataset"]]
     for name, value in given.items():
         if name == "labels":
@@ -48,8 +50,8 @@ def inspect_data(given: Values, out: Path | None) -> Inspection:
         cells_of=cells_of,
     )
     write_bytes(folder / INSPECTION_FILE, page.encode(errors="backslashreplace"))
-    for line in lines:
+    for line in further:
         terminal.say(line)
     terminal.print_rows(content.sections[0].rows)
     terminal.say(f"Page: {folder / INSPECTION_FILE}")
-    return Inspection(folder / INSPECTION_FILE, dataset.classes, found, lines)
+    return Inspection(folder / INSPECTION_FILE, dataset.classes, found, first + further)

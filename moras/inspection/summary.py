@@ -20,6 +20,12 @@ def short_form(dataset: Dataset) -> list[str]:
         f"in {len(table.classes):,} classes from {', '.join(used[:6])}{', …' * (len(used) > 6)}",
         *dict.fromkeys(table.notes),
     ]
+    tested = {row.label for row in dataset.images.rows.get("test", {}).values()}
+    if len(tested) == 1 < len(table.classes):
+        lines.append(
+            f"Warning: all test images have the label {min(tested)}. If that is only a "
+            "placeholder, remove it, or choose the other tables with --labels"
+        )
     if paged := dataset.images.paged:
         lines.append(f"Reading only the first page of {len(paged):,} files, such as {paged[0]}")
     return lines + (_about_groups(dataset, dataset.groups) if dataset.groups else [])
