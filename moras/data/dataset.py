@@ -174,7 +174,7 @@ class Dataset:
         if options.near_copies:
             pairs = remembered_pairs(Sketches.of(*parts.values()), [self.own, options.for_table])
         rows = {} if options.group_column == NONE else self.images.table.rows
-        groups = Groups(parts, rows, pairs, sum(not self.has(s) for s in ("val", "test")))
+        groups = Groups(parts, rows, pairs, asked=bool(options.group_column))
         return {s: replace(p, groups=groups.copy_numbers(p)) for s, p in parts.items()}, groups
 
     def _read(self, split: str) -> Labelled:

@@ -12,6 +12,7 @@ from moras.errors import InputError
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".parquet")
 NOT_CLASSES = ("images", "unknown", "unlabeled", "unlabelled")
 LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+SUBFOLDERS = ("subfolders", "top subfolders")  # as sources of groups
 INSPECTION_FILE, MAX_DEPTH = "inspection.html", 16
 
 
@@ -31,7 +32,7 @@ def class_folders(root: Path, folders: dict[str, Path]) -> ImageTable:
             start = len(str(folder / name)) + 1
             for file in files:
                 inner = file[start:].rpartition(os.sep)[0]
-                groups = {"subfolders": inner, "top subfolders": inner.partition(os.sep)[0]}
+                groups = dict(zip(SUBFOLDERS, (inner, inner.partition(os.sep)[0]), strict=True))
                 own = None if folder == root else split
                 table.rows[file] = Row(file, label, own, groups if inner else {})
         if len(table.rows) == count:

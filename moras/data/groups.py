@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moras.data.copies import components
+from moras.data.folders import SUBFOLDERS
 from moras.data.labelled import Labelled
 from moras.data.rows import Rows
 
@@ -21,9 +22,10 @@ class Groups:
     """Numbers a data set's images by their groups, and holds whole groups out."""
 
     def __init__(
-        self, parts: Mapping[str, Labelled], rows: Rows, pairs: NDArray[np.uint64], lacking: int
+        self, parts: Mapping[str, Labelled], rows: Rows, pairs: NDArray[np.uint64], *, asked: bool
     ) -> None:
-        """`pairs` are near copies. `lacking` splits will be taken from the training images."""
+        """`pairs` are near copies. A column that was `asked` for comes before the subfolders."""
+        lacking = len({"val", "test"} - parts.keys())  # to be taken from the training images
         hashes, self._labels, origins = (
             np.concatenate([getattr(part, name) for part in parts.values()])
             for name in ("hashes", "labels", "origins")
@@ -39,7 +41,7 @@ class Groups:
         named = [rows[origin].groups for origin in self._origins] if rows else []
         names = {s: [own.get(s, "") for own in named] for s in dict.fromkeys(chain(*named))}
         # The finest first, so that two cameras do not make two groups of a thousand patients.
-        for source in sorted(names, key=lambda source: -len({*names[source]})):
+        for source in sorted(names, key=lambda s: (asked and s in SUBFOLDERS, -len({*names[s]}))):
             joined = self._joined(self._groups, names[source])
             if len({*names[source]}) < 2 or joined.max() == self._groups.max():
                 continue

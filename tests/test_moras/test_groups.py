@@ -125,3 +125,10 @@ def test_a_new_folder_is_scored_without_strays_and_copies_of_extra_images(moras,
         shutil.copy(f"data/{file}", f"new/{file}")
     moras("evaluate", model, "--dataset", "new", "--attacks", "fgsm", "--no-checks")
     assert read("m/evaluation.json")["images"] == 60 + 1
+
+
+def test_a_given_group_column_comes_before_finer_subfolders():
+    write(lambda n: f"{n % 3}/item{n % 27}/{n}.png")
+    rows = (f"{n}.png,{n // 15}" for n in range(120))
+    Path("data/days.csv").write_text("\n".join(["file,day", *rows]))
+    assert_whole(opened(group_column="day"), lambda n: n // 15)
