@@ -2,13 +2,15 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moras.data.columns import Ambiguous, Table, label_candidates
+from moras.data import columns
+from moras.data.columns import LABEL_NAMES, Ambiguous, Table, label_candidates
 from moras.data.finding import Finder
 from moras.data.folders import TABLE_SUFFIXES, is_image, own_folders, unwrapped
 from moras.data.reading import NONE, TableOptions
@@ -18,8 +20,10 @@ from moras.data.split_names import split_named, split_within
 from moras.errors import InputError
 
 FIRST_LABEL_FILES = r"metadata|.*labels?|_?(annotations?|classes)|(train|val|test)\w*"
-PREDICTIONS = r"(?i)pred(s?\b|s?_|ict)|submission|results?\b"
+PREDICTIONS, RESULTS = r"(?i)pred(s?\b|s?_|ict)|submission", r"(?i)results?\b"
+PREDICTED = r"(?i)(^|[\W_])pred(s?$|s?[\W_]|ict)"
 SHARDS = r"(?i)(.*[\W_])?(part|shard|batch|chunk|images)[\W_]?\d+"
+FIRST_VERSION = "--split-version 1 does not look for it"
 UNREAD_SUFFIXES = (".json", ".xls", ".xlsx", ".ods", ".xml", ".mat", ".npz")
 
 
@@ -43,6 +47,11 @@ class Candidates:
 
     def pass_over(self, path: Path, reason: str) -> None:
         self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
+
+    def _distrust(self, path: Path, reason: str) -> None:
+        flag = f"if it holds true labels, give --labels {shlex.quote(str(path))}"
+        self.failure = self.failure or InputError(f"{path} is not used, since {reason}; {flag}")
+        self.pass_over(path, f"{reason}; see --labels")
 
     @contextmanager
     def _reading(self, path: Path, needed: type[InputError] | None) -> Iterator[None]:
@@ -82,12 +91,22 @@ class Candidates:
                 self.pass_over(path, "moras does not read such files in a folder")
             elif kind not in TABLE_SUFFIXES:
                 continue
-            elif re.search(PREDICTIONS, stem):
-                self.pass_over(path, "the name is one for predictions; see --labels")
+            elif re.search(PREDICTIONS, stem) or (re.search(RESULTS, stem) and not is_first):
+                self._distrust(path, "the name is one for predictions")
             elif is_first and not is_named and (self.has_folders or kind == ".txt"):
-                self.pass_over(path, "--split-version 1 does not look for it")
+                self.pass_over(path, FIRST_VERSION)
             else:
                 yield path, is_named
+
+    def _yields_to_folders(self, table: Table) -> str | None:
+        """The reason, if it does."""
+        if table.path in self.given or not self.has_folders or self.options.label_column:
+            return None
+        if table.is_legend and not split_within(table.path.stem):
+            return "no value in it repeats, so it holds no images' labels"
+        has_labels = any(columns.is_named(n, f"{LABEL_NAMES}|column2") for n in table.columns)
+        is_older = self.options.is_first_version and table.path.suffix.lower() != ".parquet"
+        return FIRST_VERSION if is_older and not has_labels else None
 
     def _opened(self) -> list[Source]:
         """The tables that hold or name images."""
@@ -97,18 +116,29 @@ class Candidates:
             with self._reading(path, InputError if is_needed else None):
                 table = Table.read(path, self.finder)
                 self.columns |= dict.fromkeys(table.columns)
+                if reason := self._yields_to_folders(table):
+                    self.pass_over(path, reason)
+                    continue
                 source = Source(table, self.finder, self.options, is_named)
+                is_stray = not (is_named or self.options.is_first_version)
                 if source.is_own_output and path not in self.given:
-                    self.pass_over(path, "it is moras's own output")
+                    self._distrust(path, "it is moras's own output")
+                elif is_stray and any(re.search(PREDICTED, name) for name in source.names):
+                    self._distrust(path, "it holds predictions")
                 else:
                     opened.append(source)
-        logs = {s for s in opened if s.may_be_a_log and (self.folders or len(opened) > 1)}
-        for source in filter(logs.__contains__, opened):
+        logs = [s for s in opened if s.may_be_a_log and s.path not in self.given]
+        for source in logs if self.folders or len(opened) > 1 else ():
             self.pass_over(source.path, "its numbers may mean anything; see --labels")
+            opened.remove(source)
+        if not all(source.holds_images for source in opened):
+            for source in [s for s in opened if s.holds_images and not s.is_named]:
+                self.pass_over(source.path, "it may hold the image files again; see --labels")
+                opened.remove(source)
         options, there = self.options, {NONE, *self.columns}
         absent: Any = {n: None for n in options.inherited if getattr(options, n) not in there}
         self.options = replace(options, **absent)
-        return [source for source in opened if source not in logs]
+        return opened
 
     def sources(self) -> list[Source]:
         """With their rows. Labels are only guessed where no better source has any."""

@@ -23,9 +23,10 @@ from moras.errors import InputError
 IMAGE_NAMES = r"(image|img|file|photo|picture)s?(file)?(name|path|id)?|path|pixelvalues|x"
 LABEL_NAMES = r"labels?|finelabel|class|classname|category|target|y"
 SPLIT_NAMES = r".*split.*|(sub|data)?set|usage|partition|phase"
-GEOMETRY_NAMES = r"[xy](min|max|\d)?|[wh]|width|height|left|top|row|col"
+GEOMETRY_NAMES = r"(roi|b?box)?[xy](min|max|\d)?|[wh]|width|height|left|top|row|col"
 GROUP_NAMES = r"patient|subject|lesion|person|specimen|video|session|series|study|groups?"
-TRUTHS = dict.fromkeys(("1", "true", "yes", "t", "y", "wahr"), True)
+MARK_WORDS = {"is", "in", "for", "use", "used", "set", "split", "flag", "image", "img", "data"}
+TRUTHS = dict.fromkeys(("1", "true", "yes", "t", "y", "x", "wahr"), True)
 TRUTHS |= dict.fromkeys(("0", "false", "no", "f", "n", "falsch", ""), False)
 SAMPLED_ROWS, MIN_PIXELS = 200, 16
 
@@ -36,6 +37,11 @@ def is_named(name: str, pattern: str) -> bool:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _matters(name: str, cells: list[Any]) -> bool:
+    """An empty column of labels does, or another column would be taken for them."""
+    return any(cells) or (bool(cells) and is_named(name, "labels?"))
 
 
 @dataclass
@@ -50,15 +56,23 @@ class Table:
     def read(cls, path: Path, finder: Finder) -> "Table":
         if path.suffix.lower() == ".parquet":
             columns, names = read_parquet(path)
-            columns = {name: cells for name, cells in columns.items() if any(cells)}
+            columns = {name: cells for name, cells in columns.items() if _matters(name, cells)}
             return cls(path, columns, range(1, 1 + len(next(iter(columns.values()), ()))), names)
         header, rows = _header_and_rows(read_rows(path), path, finder)
         columns = {}
         for place, name in enumerate(header):
             cells = [row[place] if place < len(row) else "" for _, row in rows]
-            if any(cells):  # with a space, a repeated name is as good a candidate as the first
+            if _matters(name, cells):  # with a space, a repeated name is a candidate too
                 columns[f"{name} " if name in columns else name or f"column{place + 1}"] = cells
         return cls(path, columns, [number for number, _ in rows])
+
+    @property
+    def is_legend(self) -> bool:
+        """A list of the classes names no files, and repeats no value."""
+        return len(self.columns) > 1 and all(
+            isinstance(cells[0], str) and not is_image(cells[0]) and len({*cells}) == len(cells)
+            for cells in self.columns.values()
+        )
 
     def where(self, row: int) -> str:
         return (
@@ -91,10 +105,11 @@ def _header_and_rows(lines: list[Line], path: Path, finder: Finder) -> tuple[lis
     """The header is above the first row that names an image, and may be below a title."""
     start, first = None, 1
     for place, (_, cells) in enumerate(lines[:MAX_TITLE_LINES]):
-        has_names = any(is_named(cell, f"{IMAGE_NAMES}|{LABEL_NAMES}") for cell in cells)
+        others = [cell for cell in cells if not is_named(cell, f"{IMAGE_NAMES}|{LABEL_NAMES}")]
+        has_names = len(others) < len(cells)
         # A heading or a pixel may be a number that a file is named after.
         may_number = len(cells) <= 2 and not has_names
-        names = (cell for cell in cells[:MIN_PIXELS] if may_number or not is_number(cell))
+        names = (cell for cell in others[:MIN_PIXELS] if may_number or not is_number(cell))
         if any(map(is_image, cells)) or any(finder.find(name, path) for name in names):
             first = place
             break
@@ -106,7 +121,8 @@ def _header_and_rows(lines: list[Line], path: Path, finder: Finder) -> tuple[lis
     width = max((len(cells) for _, cells in rows), default=0)
     if not header:
         is_pair = sum(any(c[n : n + 1] != [""] for _, c in rows) for n in range(width)) == 2
-        return ["", "label"] if is_pair and is_image(rows[0][1][0]) else [""] * width, rows
+        has_labels = is_pair and not all(split_value(cells[-1]) for _, cells in rows)
+        return ["", "label"] if has_labels and is_image(rows[0][1][0]) else [""] * width, rows
     longer = [number for number, cells in rows if any(cells[len(header) :])]
     if len(longer) == len(rows) > 0 and not (is_image(rows[0][1][0]) and len(header) > 1):
         return ["", *header], rows  # R writes no heading above the rows' names
@@ -121,13 +137,15 @@ def take_images(table: Table, finder: Finder, wanted: str | None) -> list[Any]:
     top = {name: table.columns[name][:SAMPLED_ROWS] for name in names}
     found = [name for name in names if top[name] and not isinstance(top[name][0], str)]
     files = found or [name for name in names if any(map(is_image, top[name]))]
-    if not files and (pixels := _take_pixels(table, names)) is not None:
-        return list(pixels)
     if not found:
-        matches = {
-            n: [finder.find(cell, table.path)[:1] for cell in top[n]] for n in files or names
-        }
+        numbers = [] if files else _pixel_columns(table, names)
+        others = files or [name for name in names if name not in numbers]
+        matches = {n: [finder.find(cell, table.path)[:1] for cell in top[n]] for n in others}
         counts = {name: len({m[0] for m in own if m}) for name, own in matches.items()}
+        # Beside a column that names the files, many numbers are features or classes.
+        names_files = any(2 * counts[name] > len(top[name]) for name in others)
+        if numbers and not names_files and (pixels := _take_pixels(table, numbers)) is not None:
+            return list(pixels)
         found = [name for name in counts if 2 * counts[name] > max(counts.values())]
         found = [n for n in found if files or not is_measured(top[n])]
         # Row numbers and other ids match the names of numbered files by chance.
@@ -141,29 +159,31 @@ def take_images(table: Table, finder: Finder, wanted: str | None) -> list[Any]:
     return table.take("image", found)[0]
 
 
-def _take_pixels(table: Table, names: list[str]) -> Any:
-    """From columns that differ only in a number, or from one whose cells list many numbers."""
+def _pixel_columns(table: Table, names: list[str]) -> list[str]:
+    """Those whose names differ only in a number, or one whose cells list many numbers."""
     alike: dict[str, list[str]] = {}
     for name in names:
         alike.setdefault(re.sub(r"\d+", "0", name), []).append(name)
-    found = max(alike.values(), key=len, default=[])
-    if len(found) >= MIN_PIXELS:
-        texts = list(map(" ".join, zip(*(table.columns[name] for name in found), strict=True)))
-    else:
-        many = rf"\[?([\d.]+[\s,]+){{{MIN_PIXELS - 1},}}[\d.]+\]?"
-        found = [name for name in names if re.fullmatch(many, "".join(table.columns[name][:1]))][:1]
-        texts = [text.strip("[]").replace(",", " ") for n in found for text in table.columns[n]]
+    if len(found := max(alike.values(), key=len, default=[])) >= MIN_PIXELS:
+        return found
+    many = rf"\[?([\d.]+[\s,]+){{{MIN_PIXELS - 1},}}[\d.]+\]?"
+    return [name for name in names if re.fullmatch(many, table.columns[name][0])][:1]
+
+
+def _take_pixels(table: Table, names: list[str]) -> Any:
+    rows = zip(*(table.columns[name] for name in names), strict=True)
+    texts = (" ".join(row).strip("[]").replace(",", " ") for row in rows)
     try:
         values = np.array([np.array(text.split(), np.float32) for text in texts])
     except ValueError:
         raise InputError(f"the pixels in {table.path} are not equally many numbers") from None
-    if not found or (np.isin(values, (0, 1)).all() and values.sum(1).max() <= 1):  # one-hot labels
+    if np.isin(values, (0, 1)).all() and values.sum(1).max() <= 1:  # one-hot labels
         return None
     if 3 * (side := math.isqrt(values.shape[1] // 3)) ** 2 == values.shape[1]:
         forms = [values.reshape(-1, 3, side, side)]
         forms += [values.reshape(-1, side, side, 3).transpose(0, 3, 1, 2)]
         values = min(forms, key=lambda x: np.abs(np.diff(x[:SAMPLED_ROWS])).mean())  # the smoother
-    table.take("image", found)
+    table.take("image", names)
     return as_pixels(values, f"the table of pixels {table.path}")
 
 
@@ -212,8 +232,9 @@ def take_splits(table: Table, options: TableOptions) -> list[str | None]:
         rest = "test" if "train" in marks and "test" not in marks else None
         order = [split for split in ("test", "val", "train") if split in marks]
         own = [next((s for s in order if marks[s][n]), rest) for n in range(len(table.lines))]
-        # A column is_valid that is mostly true may well mean that the images are sound.
-        if not (wanted or readings) and 2 * own.count("val") > len(own):
+        # A mostly true is_valid may mean that the images are sound, and pcr_test is a finding.
+        says_more = any(len({*words(name)} - MARK_WORDS) > 1 for name in marked)
+        if not (wanted or readings) and (says_more or 2 * own.count("val") > len(own)):
             table.refuse("split", [*marked, NONE])
         readings[next(iter(marked))] = own
     if len({tuple(split or "train" for split in own) for own in readings.values()}) > 1:
@@ -258,11 +279,9 @@ def label_candidates(table: Table, wanted: str | None) -> tuple[list[str], bool]
         numeric = (name for name in names if is_number(table.columns[name][0]))
         places = {n for n in numeric if is_named(n, GEOMETRY_NAMES) and (n != "y" or "x" in names)}
         names = [name for name in names if name not in places]
-    if named := [
-        name for name in names if is_named(name, LABEL_NAMES) or name in table.class_names
-    ]:
-        named = [name for name in named if is_named(name, LABEL_NAMES)] or named
-        return named[:1] if len({tuple(table.columns[n]) for n in named}) == 1 else named, True
+    named = [name for name in names if is_named(name, LABEL_NAMES)]
+    if named := named or [name for name in names if name in table.class_names]:
+        return _without_renamings(table, named), True
     hot = _one_hot(table)
     names = [name for name in names if name not in hot]
     # Ids, remarks and measurements hardly repeat.
@@ -274,6 +293,16 @@ def label_candidates(table: Table, wanted: str | None) -> tuple[list[str], bool]
     if hot:
         return [",".join(hot), *likely], True
     return likely, len(likely) == 1 and is_named(likely[0], r"column\d+|classid|labelid")
+
+
+def _without_renamings(table: Table, names: list[str]) -> list[str]:
+    """Columns that divide the images alike are one reading, and words tell more than numbers."""
+    readings: dict[tuple[int, ...], str] = {}
+    for name in sorted(names, key=lambda name: is_number(table.columns[name][0])):
+        firsts: dict[str, int] = {}
+        division = tuple(firsts.setdefault(cell, len(firsts)) for cell in table.columns[name])
+        readings.setdefault(division, name)
+    return [name for name in names if name in readings.values()]
 
 
 def take_labels(

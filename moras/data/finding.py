@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from moras.data.folders import all_files, is_image
 from moras.data.rows import as_text, is_number, label_key
-from moras.data.split_names import split_within
+from moras.data.split_names import split_named, split_within
 
 
 class Finder:
@@ -26,8 +26,8 @@ class Finder:
     def images(self) -> list[str]:
         return list(filter(is_image, self.files))
 
-    def find(self, cell: str, table: Path) -> list[str]:
-        """Several if the cell could mean any of them."""
+    def find(self, cell: str, table: Path, split: str | None = None, label: str = "") -> list[str]:
+        """Several if the cell could mean any of them, even with its row's `split` and `label`."""
         cell = cell.replace("\\", "/")
         beside = os.path.normpath(f"{'' if os.path.isabs(cell) else f'{table.parent}/'}{cell}")  # noqa: PTH117
         if is_image(cell) and os.path.isfile(beside):  # noqa: PTH113  (pathlib is slow)
@@ -36,14 +36,21 @@ class Finder:
         found = self._ending(cell) or self._ending(re.sub(r"\b[0-9a-f]{8}-", "", unquote(cell)))
         if not found and is_number(cell):  # a spreadsheet drops the zeros in front
             found = self._ends(0).get(label_key(cell).lstrip("0"), [])
-        split, skipped = len(found) > 1 and split_within(table.stem), len(str(self.root))
+        # Where test.csv names an absent test/1.png, train/1.png is only a namesake.
+        named = {split_named(part) for part in cell.split("/")[:-1] if found} - {None}
+        if named and named == {split_within(table.stem)} - {"train"}:
+            found = [file for file in found if self._split_of(file) != "train"]
         for fits in (
             lambda file: file.rpartition(".")[0] == beside,
             lambda file: file.startswith(f"{table.parent}{os.sep}"),
-            lambda file: split_within(file[skipped:].rpartition(os.sep)[0]) == split,
+            lambda file: self._split_of(file) == (split or split_within(table.stem)),
+            lambda file: label_key(as_text(Path(file).parent.name)) == label_key(label),
         ):
             found = found if len(found) < 2 else list(filter(fits, found)) or found
         return found
+
+    def _split_of(self, file: str) -> str | None:
+        return split_within(file[len(str(self.root)) :].rpartition(os.sep)[0])
 
     def _ending(self, cell: str) -> list[str]:
         parts, found = as_text(cell).casefold().split("/"), list[str]()

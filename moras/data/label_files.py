@@ -13,7 +13,7 @@ from moras.data.folders import TABLE_SUFFIXES, own_folders, subfolders
 from moras.data.reading import NONE, TableOptions
 from moras.data.rows import ImageTable, Row, Rows, is_number, label_key
 from moras.data.sources import Source, add_rows, are_numbered, contradiction
-from moras.data.split_names import split_within, splits_among
+from moras.data.split_names import split_named, split_within, splits_among
 from moras.errors import InputError
 
 MAX_NAMED = 8
@@ -95,6 +95,12 @@ def _check_agreement(sources: list[Source], folders: Rows) -> None:
     stored = (s.path for s in sources if s.holds_images and split_within(s.path.stem) == "train")
     if len(homes := sorted({path.parent for path in stored})) > 1:
         raise InputError(f"{homes[0]} and {homes[1]} each hold a data set; give one's folder")
+    forms: dict[str | None, Source] = {}
+    for source in (s for s in sources if s.holds_images and not s.is_named):
+        first = forms.setdefault(split_within(source.path.stem), source)
+        if first.table.parts["image"] != source.table.parts["image"]:
+            choices = " or ".join(f"--labels {shlex.quote(str(s.path))}" for s in (first, source))
+            raise InputError(f"two tables may hold the same images in two forms; give {choices}")
     rows: Rows = {}
     for source in sources:
         if origin := contradiction(source.rows, rows):
@@ -179,8 +185,10 @@ def _along_paths(found: Candidates, rows: Rows) -> Rows:
         if not folder.startswith(root):
             return None
         parent, name = os.path.split(folder)
-        is_class = key(name) == label or (found.options.is_first_version and parent != inner)
-        return split_of(parent, label) or (None if is_class else splits_in(parent).get(name))
+        if found.options.is_first_version:
+            return split_named(name) if parent == inner else split_of(parent, label)
+        own = None if key(name) == label else splits_in(parent).get(name)
+        return split_of(parent, label) or own
 
     own = {origin: Row(origin) for origin in found.finder.images} if found.is_folder else {}
     for origin, row in rows.items():

@@ -13,7 +13,7 @@ from moras.data.split_names import SPELLINGS
 from moras.errors import InputError
 
 MAX_CLASSES, MAX_IMAGES = 5000, 5_000_000
-MISSING = r"|#n/a|#nv|#\w+(/0)?[!?]|n/a|<na>|nan|null|na|\?"
+MISSING = r"|#n/a|#nv|#\w+(/0)?[!?]|n/a|<na>|nan|null|na|unlabell?ed|\?"
 
 
 @dataclass(slots=True)

@@ -10,10 +10,11 @@ from moras.data.columns import Ambiguous, Table
 from moras.data.finding import Finder
 from moras.data.reading import TableOptions
 from moras.data.rows import Row, Rows, is_number, label_key, missing_labels
-from moras.data.split_names import split_named, split_within
+from moras.data.split_names import split_named, split_value, split_within
 from moras.errors import InputError
 
 LABEL_WORDS = r"(?i)[-_ ]?(labels?|metadata|annotations?|^_classes|-\d+-of-\d+.*)[-_ ]?"
+COUNTER_NAMES = r"epochs?|(global)?steps?|iter(ations?)?"
 OWN_OUTPUTS = ({"file", "class", "confidence"}, {"split", "file", "label", "image"})
 
 
@@ -32,14 +33,19 @@ class Source:
         table, self.path = self.table, self.table.path
         self.names = list(table.columns)
         is_hash = re.fullmatch("h[0-9a-f]{16}", str(table.columns.get("image", [""])[0]))
-        self.is_own_output = OWN_OUTPUTS[bool(is_hash)] <= set(self.names)
+        is_worded = str(table.columns.get("confidence", [""])[0]).isalpha()  # such as "high"
+        self.is_own_output = OWN_OUTPUTS[bool(is_hash)] <= set(self.names) and not is_worded
         self.images: list[Any] = columns.take_images(table, self.finder, self.options.image_column)
         self.holds_images = not isinstance(self.images[0], str)
 
     @property
     def may_be_a_log(self) -> bool:
         """Epochs, steps and the numbers of classes match numbered files by chance."""
+        if columns.is_named(self.table.parts["image"], COUNTER_NAMES):
+            return True
         if self.is_named or self.holds_images or not is_number(self.images[0]):
+            return False
+        if any(all(map(split_value, map(str, {*own}))) for own in self.table.columns.values()):
             return False
         if not split_within(self.path.stem) and 2 * len(self.images) < len(self.finder.images):
             return True
@@ -70,11 +76,13 @@ class Source:
         for place, (image, label) in enumerate(zip(self.images, labels, strict=True)):
             origin = f"{self.array or self.path}[{place}]"
             if not self.holds_images:
-                if not (found := self.finder.find(image, self.path)) and label in missing:
+                found = self.finder.find(image, self.path, splits[place], label)
+                if not found and label in missing:
                     continue
                 if len(found) != 1:
                     fault = f"could be {found[0]} or {found[1]}" if found else "is no image there"
-                    raise InputError(f"{table.where(place)} names {image!r}, which {fault}")
+                    kind = Ambiguous if splits[place] else InputError  # no split may get lost
+                    raise kind(f"{table.where(place)} names {image!r}, which {fault}")
                 origin = image = found[0]
             own = {name: cells[place] for name, cells in groups.items()}
             row = {origin: Row(image, label, splits[place] or named, own)}
@@ -91,7 +99,11 @@ class Source:
             return None
         if self.holds_images and folder != self.finder.root:
             return split_within(stem) or split_within(folder.name)
-        if self.options.is_first_version or self.is_alone:
+        home = None if self.options.is_first_version else split_named(folder.name)
+        if home in ("val", "test") and folder != self.finder.root:  # wherever its images lie
+            return split_within(stem) or home
+        lists_all = not self.holds_images and len({*self.images}) >= len(self.finder.images) > 0
+        if self.options.is_first_version or self.is_alone or lists_all:
             return split_named(stem) or split_named(re.sub(LABEL_WORDS, "", stem))
         return split_within(stem)
 

@@ -41,6 +41,7 @@ def splits_among(names: Sequence[str], *, hold_classes: bool = False) -> dict[st
 
 
 def words(name: str) -> list[str]:
+    name = re.sub(r"(?i)h[oe]ld[\W_]?out", "Holdout", name)
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from charset_normalizer import from_bytes
 
 from moras.data.decoding import SUFFIXES
+from moras.data.split_names import split_value
 from moras.errors import InputError
 
 MAX_BYTES, MAX_TITLE_LINES = 500_000_000, 100
@@ -53,8 +54,7 @@ def _csv_rows(text: str, *, is_list: bool) -> list[Line]:
 
     separator = max(SEPARATORS, key=evidence)
     if is_list and evidence(separator)[0] < 0.9 * sum(map(bool, lines[:MAX_TITLE_LINES])) - 2:
-        found = ((line, LISTED_IMAGE.fullmatch(line.strip())) for line in lines)
-        return list(enumerate((list(m.groups("")) if m else s.split() for s, m in found), 1))
+        return list(enumerate(_listed(lines), 1))
     start = next((n for n, cells in enumerate(top[separator]) if "".join(cells[1:]).strip()), 0)
     frame = pandas.read_csv(
         io.StringIO("\n".join(lines[start:])),
@@ -69,6 +69,23 @@ def _csv_rows(text: str, *, is_list: bool) -> list[Line]:
     rows = zip(frame.to_numpy().tolist(), lines[start:], strict=False)
     cut = (c if any(c[(n := line.count(separator) + 1) :]) else c[:n] for c, line in rows)
     return list(enumerate(cut, start + 1))
+
+
+def _listed(lines: list[str]) -> list[list[str]]:
+    """Spaces part the cells, but a file's name and a class's name may have some too."""
+    found = [LISTED_IMAGE.fullmatch(line.strip()) for line in lines]
+    starts = {split_value(word) for word in {match[1].split()[0] for match in found if match}}
+    if len(starts) > 1 and all(starts):  # the split comes first
+        parted = [line.strip().partition(" ") for line in lines]
+        others = _listed([rest for _, _, rest in parted])
+        return [[parts[0], *cells] for parts, cells in zip(parted, others, strict=True)]
+    rests = {match[2] or "" for match in found if match}
+    ends_in_split = all(split_value(rest.rpartition(" ")[2]) for rest in rests)
+    cuts = -1 if all(re.fullmatch(r"[-\d.\s]*", rest) for rest in rests) else int(ends_in_split)
+    return [
+        [match[1], *(match[2] or "").rsplit(maxsplit=cuts)] if match else line.split()
+        for line, match in zip(lines, found, strict=True)
+    ]
 
 
 def _cells(line: str, separator: str) -> list[str]:

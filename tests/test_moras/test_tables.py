@@ -232,3 +232,179 @@ def test_inspect_counts_and_shows_samples_and_copies(monkeypatch, capsys):
     assert "<b>" not in page
     assert "&lt;b&gt;/mirrored.png" in page
     assert page.count("<img") == 4
+
+
+def numbers(n, count):
+    return ",".join(map(str, PIXELS[n].ravel()[:count] // 2))
+
+
+def headings(word, count):
+    return ",".join(f"{word}{n}" for n in range(count))
+
+
+def test_numbers_beside_a_column_of_files_are_no_pixels():
+    images()
+    table(f"id,species,{headings('margin', 64)}", lambda n: f"{n},{NAMES[n]},{numbers(n, 64)}")
+    assert found(label_column="species")[0] == NAMES
+
+
+def test_tables_of_pixels_never_add_the_same_images_again():
+    for count in (16, 64):
+        header = f"{headings('pixel', count)},label"
+        table(header, lambda n, count=count: f"{numbers(n, count)},{n % 2}", f"small{count}.csv")
+    with pytest.raises(InputError, match=r"--labels \S*small16.csv or --labels \S*small64.csv"):
+        found()
+    assert len(opened(labels=("small64.csv",)).part("train")) == 30
+    images()
+    table("image_id,dx", lambda n: f"{n},{NAMES[n]}", "SKIN_metadata.csv")
+    assert found()[0] == NAMES
+    assert len(opened().part("train")) == 30
+    assert "Not using small16.csv, small64.csv" in said()
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row", "count"),
+    [
+        ("labels.csv", "ClassId,Name", lambda n: f"c{n},{'abc'[n]}", 3),
+        ("labels.csv", "id,label", lambda n: f"{n},{'cba'[n]}", 3),
+        ("train.csv", "epoch,correct", lambda n: f"{n},{n % 4}", 10),
+        ("val_log.csv", "step,correct", lambda n: f"{n},{n % 4}", 10),
+        ("test_errors.csv", "file,label,predicted", lambda n: f"{n}.png,{NAMES[n]},a", 5),
+        ("list_eval_partition.csv", "file,fold", lambda n: f"{n}.png,{n % 5}", 30),
+    ],
+)
+def test_strays_change_nothing_about_class_folders(name, header, row, count):
+    images(lambda n: NAMES[n])
+    table(header, row, name, range(count))
+    assert found() == (NAMES, ["train"] * 30)
+    assert name in said()
+
+
+@pytest.mark.parametrize(
+    ("name", "header"), [("lab_results.csv", "file,label"), ("out.csv", "file,predicted")]
+)
+def test_an_only_table_that_looks_like_predictions_is_refused_with_its_flag(name, header):
+    images()
+    table(header, lambda n: f"{n}.png,{NAMES[n]}", name)
+    with pytest.raises(InputError, match=rf"give --labels \S*{name}"):
+        found()
+    assert found(labels=(name,))[0] == found(split_version=1)[0] == NAMES
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Filename,Label,ClassName", lambda n: f"{n}.png,{2 - LABELS[n]},{NAMES[n]}"),
+        ("Roi.X1,Roi.Y1,ClassId,Path", lambda n: f"{n % 2},{n % 5},{NAMES[n]},{n}.png"),
+        ("file,class,confidence", lambda n: f"{n}.png,{NAMES[n]},high"),
+        ("image,label", lambda n: f"{n}.png,{NAMES[n]}"),
+    ],
+)
+def test_a_table_with_one_reading_needs_no_flag(header, row):
+    images()
+    Image.fromarray(PIXELS[0] // 2).save("data/images/image.png")
+    table(header, row)
+    assert found()[0] == NAMES
+
+
+def test_no_other_column_stands_in_for_empty_labels():
+    images()
+    table("file,label,day", lambda n: f"{n}.png,,{n % 4}")
+    with pytest.raises(InputError, match="could hold the labels"):
+        found()
+
+
+def test_roboflows_unlabeled_is_no_class():
+    images()
+    marks = [",".join(str(int(name == own)) for own in "abc") for name in NAMES]
+    table("filename,Unlabeled,a,b,c", lambda n: f"{n}.png,{f'0,{marks[n]}' if n else '1,0,0,0'}")
+    assert found()[0] == [None, *NAMES[1:]]
+
+
+@pytest.mark.parametrize(("name", "marks"), [("held_out", ("False", "True")), ("test", ("", "x"))])
+def test_other_marks_of_test_images(name, marks):
+    images()
+    table(f"file,label,{name}", lambda n: f"{n}.png,{NAMES[n]},{marks[n >= 21]}")
+    assert found() == (NAMES, HELD)
+
+
+def test_a_finding_that_mentions_a_test_is_not_taken_for_a_split():
+    images()
+    table("file,label,pcr_test", lambda n: f"{n}.png,{NAMES[n]},{n >= 21}")
+    with pytest.raises(InputError, match="--split-column pcr_test or --split-column none"):
+        found()
+    assert found(split_column="pcr_test")[1] == HELD
+    assert found(split_column="none")[1] == ["train"] * 30
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("list.txt", "", "{n}.png {split}"),
+        ("list.txt", "", "{n}.png {name} {split}"),
+        ("list.txt", "", "{split} {name}/{n}.png"),
+        ("parts.csv", "nr,set,score", "{n},{split},0.{n}1"),
+    ],
+)
+def test_a_list_may_name_each_images_split(name, header, line):
+    images(lambda n: NAMES[n])
+    table(header, lambda n: line.format(n=n, name=NAMES[n], split=HELD[n]), name)
+    assert found() == (NAMES, HELD)
+
+
+def test_a_tables_folder_gives_the_split_of_images_elsewhere():
+    images()
+    for split, rows in (("train", range(21)), ("test", range(21, 30))):
+        table("file,label", lambda n: f"{n}.png,{NAMES[n]}", f"{split}/labels.csv", rows)
+    assert found() == (NAMES, HELD)
+
+
+def test_a_rows_split_and_label_tell_namesakes_apart():
+    images(lambda n: f"{HELD[n]}/{NAMES[n]}")
+    for file in list(Path("data").rglob("*.png")):
+        file.rename(file.with_name(f"i{int(file.stem) % 21 // 3}.png"))
+    table("file,label,split", lambda n: f"i{n % 21 // 3}.png,{NAMES[n]},{HELD[n]}", "info.csv")
+    assert found() == (NAMES, HELD)
+    table("file,split", lambda n: f"i{n % 21 // 3}.png,{HELD[n]}", "info.csv")
+    with pytest.raises(InputError, match="could be"):
+        found()
+
+
+def test_absent_test_images_are_not_replaced_by_their_namesakes():
+    images(lambda n: f"train/{NAMES[n]}")
+    table("", lambda n: f"test/{NAMES[n]}/{n}.png", "test.txt", range(9))
+    assert found() == (NAMES, ["train"] * 30)
+
+
+def test_a_placeholder_for_the_test_labels_is_pointed_out():
+    images()
+    table("file,label,split", lambda n: f"{n}.png,{NAMES[n] if n < 21 else 'a'},{HELD[n]}")
+    assert "Warning: all test images have the label a." in said()
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("test.csv", "file", lambda n: f"{n}.png"),
+        ("metadata.csv", "file,split", lambda n: f"{n}.png,test"),
+        ("labels.csv", "file,colour", lambda n: f"{n}.png,{'pq'[n % 2]}"),
+    ],
+)
+def test_stored_folders_keep_ignoring_a_table_without_a_label_column(name, header, row):
+    images(lambda n: NAMES[n])
+    table(header, row, name, range(21, 30))
+    assert found(split_version=1) == (NAMES, ["train"] * 30)
+
+
+def test_stored_folders_take_no_split_from_a_folder_that_only_resembles_one():
+    images(lambda n: "train" if n < 21 else "test1")
+    table("file,label", lambda n: f"{n}.png,{NAMES[n]}")
+    assert found()[1] == HELD
+    assert found(split_version=1)[1] == ["train"] * 30
+
+
+def test_inspect_says_what_it_read_even_if_no_split_can_be_made(capsys):
+    images(lambda n: "a")
+    with pytest.raises(InputError, match="single class"):
+        moras.inspect("data")
+    assert "Read 30 images" in capsys.readouterr().out
