@@ -20,6 +20,7 @@ from moras.errors import InputError, one_line
 
 ROLES = dict.fromkeys(("images", "image", "x", "data", "arr_0"), "images")
 ROLES |= dict.fromkeys(("labels", "label", "y", "target", "targets", "arr_1"), "labels")
+DATA_NAMES = r"(x|y|images|labels)_|.*_(x|y|images|labels)$"
 CLASS_KEYS = ("classes", "class_names")
 MAX_MEMORY_SHARE, MIN_PIXELS, FLOAT_SLACK = 1 / 3, 4, 1e-6
 
@@ -98,9 +99,8 @@ def keys_by_split(names: list[str], path: Path) -> dict[str, tuple[str, str]]:
             found.clear()
             break
     used = {*found.values(), *CLASS_KEYS}
-    if found and (
-        ignored := [name for name in names if name not in used and _looks_like_data(name)]
-    ):
+    ignored = [name for name in names if name not in used and re.match(DATA_NAMES, name.lower())]
+    if found and ignored:
         raise InputError(f"the array {ignored[0]} in {path} would be ignored; rename or remove it")
     for (split, role), name in found.items():
         if (split, "labels" if role == "images" else "images") not in found:
@@ -113,10 +113,6 @@ def keys_by_split(names: list[str], path: Path) -> dict[str, tuple[str, str]]:
     return {
         s: (found[s, "images"], found[s, "labels"]) for s in SPELLINGS if (s, "images") in found
     }
-
-
-def _looks_like_data(name: str) -> bool:
-    return bool(re.match(r"(x|y|images|labels)_|.*_(x|y|images|labels)$", name.lower()))
 
 
 def as_pixels(array: NDArray[Any], name: str) -> Pixels:
@@ -149,12 +145,8 @@ def as_pixels(array: NDArray[Any], name: str) -> Pixels:
 
 
 def as_labels(array: NDArray[Any], name: str, count: int) -> list[Any]:
-    if (
-        array.ndim == 2
-        and len(array) == count
-        and array.shape[1] > 1
-        and array.dtype.kind in "biuf"
-    ):
+    has_columns = array.ndim == 2 and len(array) == count and array.shape[1] > 1
+    if has_columns and array.dtype.kind in "biuf":
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
             raise InputError(f"{name} has the shape {array.shape}, but its rows are not one-hot")
         array = array.argmax(1)

@@ -27,6 +27,10 @@ FIRST_VERSION = "--split-version 1 does not look for it"
 UNREAD_SUFFIXES = (".json", ".xls", ".xlsx", ".ods", ".xml", ".mat", ".npz")
 
 
+def labels_flag(path: Path) -> str:
+    return f"--labels {shlex.quote(str(path))}"
+
+
 class Candidates:
     def __init__(self, place: Path, options: TableOptions) -> None:
         self.is_folder, self.options = place.is_dir(), options
@@ -49,7 +53,7 @@ class Candidates:
         self.passed.setdefault(reason, []).append(os.path.relpath(path, self.root))
 
     def _distrust(self, path: Path, reason: str) -> None:
-        flag = f"if it holds true labels, give --labels {shlex.quote(str(path))}"
+        flag = f"if it holds true labels, give {labels_flag(path)}"
         self.failure = self.failure or InputError(f"{path} is not used, since {reason}; {flag}")
         self.pass_over(path, f"{reason}; see --labels")
 

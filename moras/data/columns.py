@@ -75,9 +75,8 @@ class Table:
         )
 
     def where(self, row: int) -> str:
-        return (
-            f"{'row' if isinstance(self.lines, range) else 'line'} {self.lines[row]} of {self.path}"
-        )
+        unit = "row" if isinstance(self.lines, range) else "line"
+        return f"{unit} {self.lines[row]} of {self.path}"
 
     def given(self, wanted: str) -> list[str]:
         found = [name for name in self.columns if name == wanted]
@@ -88,9 +87,8 @@ class Table:
         return [self.columns.pop(name) for name in names]
 
     def followed(self, part: str, wanted: str) -> bool:
-        return part in self.parts and _plain(self.parts[part]).startswith(
-            _plain(wanted.split(",")[0])
-        )
+        first = _plain(wanted.split(",")[0])
+        return part in self.parts and _plain(self.parts[part]).startswith(first)
 
     def refuse(self, part: str, names: Iterable[str]) -> NoReturn:
         flags = " or ".join(f"--{part}-column {shlex.quote(name)}" for name in names)

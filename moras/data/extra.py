@@ -160,10 +160,9 @@ def _in_place(path: Path) -> Found | None:
                 return None
             values, places = np.unique(as_labels(file[y], str(y), shape[0]), return_inverse=True)
             named = next((file[key].astype(str) for key in CLASS_KEYS if key in file), None)
-            is_named = named is not None and values.dtype.kind == "i"
-            names = (
-                (named[values] if named is not None and is_named else values).astype(str).tolist()
-            )
+            if named is not None and values.dtype.kind == "i":
+                values = named[values]
+            names = values.astype(str).tolist()
             checksums = short_hash([(each.filename, each.CRC) for each in file.zip.infolist()])
             return StoredRows(path, raw.tell(), shape, dtype.str), places, names, checksums, None
     except InputError:

@@ -149,9 +149,7 @@ def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> list[str]:
     """Without those of results, or of nothing but tables, which are neither classes nor splits."""
-    inside = (
-        [Path(entry) for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
-    )
+    inside = (Path(e) for e in _visible(folder) if e.is_dir()) if folder.is_dir() else ()
     return [each.name for each in inside if not (_holds_results(each) or _holds_tables(each))]
 
 

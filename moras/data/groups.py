@@ -34,9 +34,7 @@ class Groups:
         self._divided = np.arange(len(parts["train"]) if lacking and "train" in parts else 0)
         self._needed, self._origins = lacking + 1, list(map(os.fsdecode, origins.tolist()))
         self.pairs, self.sources, self.too_coarse = pairs, list[str](), list[str]()
-        self._copies = self._groups = components(
-            len(self._hashes), self._hashes.searchsorted(pairs)
-        )
+        self._copies = self._groups = self._linked_by_copies()
         self.has_copies = bool(len(pairs) or len(self._hashes) < len(hashes))
         named = [rows[origin].groups for origin in self._origins] if rows else []
         names = {s: [own.get(s, "") for own in named] for s in dict.fromkeys(chain(*named))}
@@ -54,6 +52,9 @@ class Groups:
             self._cut_into_runs()
         self._keys = np.zeros(len(self._hashes), np.uint64)
         np.add.at(self._keys, self._groups, self._hashes)  # one image's group has its hash
+
+    def _linked_by_copies(self) -> Numbers:
+        return components(len(self._hashes), self._hashes.searchsorted(self.pairs))
 
     def _joined(self, groups: Numbers, names: Sequence[object]) -> Numbers:
         """With all images of a name in one group."""
@@ -79,15 +80,13 @@ class Groups:
     def _cut_into_runs(self) -> None:
         """Copies stay together, unless they are chains, like frames, and the cause of the lack."""
         images, chained = self._images, self._scarce(self._copies)
-        is_cut = np.isin(self._labels, self.cut)
+        cut = np.flatnonzero(np.isin(self._labels, self.cut)).tolist()
         frames = self._hashes[images[np.isin(self._labels, [*chained])]]
         self.pairs = self.pairs[~np.isin(self.pairs, frames).any(1)]
-        units = components(len(self._hashes), self._hashes.searchsorted(self.pairs))
+        units = self._linked_by_copies()
         names: list[object] = [("group", group) for group in self._groups[images].tolist()]
         members: dict[tuple[int, object], list[int]] = {}
-        for row in sorted(
-            np.flatnonzero(is_cut).tolist(), key=lambda row: _in_order(self._origins[row])
-        ):
+        for row in sorted(cut, key=lambda row: _in_order(self._origins[row])):
             names[row] = None
             members.setdefault((self._labels[row], self._groups[images[row]]), []).append(row)
         for group, rows in members.items():

@@ -1,13 +1,12 @@
 """The one reading of a user's tables, lists and folders, or a refusal with the flag for each."""
 
 import os
-import shlex
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from moras.data.arrays import read_arrays
-from moras.data.candidates import Candidates
+from moras.data.candidates import Candidates, labels_flag
 from moras.data.columns import Ambiguous, Table
 from moras.data.folders import TABLE_SUFFIXES, own_folders, subfolders
 from moras.data.reading import NONE, TableOptions
@@ -53,11 +52,8 @@ def _chosen(found: Candidates, sources: list[Source]) -> list[Source]:
     if not (labelling or found.folders):
         _check_columns(found, sources)
         is_flat = len(subfolders(found.inner)) < 2 or not found.is_folder
-        if (
-            found.failure
-            and (is_flat or isinstance(found.failure, Ambiguous))
-            and not options.labels
-        ):
+        is_the_cause = is_flat or isinstance(found.failure, Ambiguous)
+        if found.failure and is_the_cause and not options.labels:
             raise found.failure
         if sources and is_flat:
             raise InputError(f"{sources[0].path} has no column that could hold the labels")
@@ -90,7 +86,7 @@ def _check_agreement(sources: list[Source], folders: Rows) -> None:
             if other is not first and not contradiction(other.rows, rows):
                 kept.append(other)
                 add_rows(other.rows, rows)
-        return " ".join(f"--labels {shlex.quote(str(each.path))}" for each in kept)
+        return " ".join(labels_flag(each.path) for each in kept)
 
     stored = (s.path for s in sources if s.holds_images and split_within(s.path.stem) == "train")
     if len(homes := sorted({path.parent for path in stored})) > 1:
@@ -99,7 +95,7 @@ def _check_agreement(sources: list[Source], folders: Rows) -> None:
     for source in (s for s in sources if s.holds_images and not s.is_named):
         first = forms.setdefault(split_within(source.path.stem), source)
         if first.table.parts["image"] != source.table.parts["image"]:
-            choices = " or ".join(f"--labels {shlex.quote(str(s.path))}" for s in (first, source))
+            choices = " or ".join(labels_flag(s.path) for s in (first, source))
             raise InputError(f"two tables may hold the same images in two forms; give {choices}")
     rows: Rows = {}
     for source in sources:
@@ -148,9 +144,8 @@ def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
         flags = "--label-column, --split-column and --group-column"
         table.notes.append(f"Not using the column(s) {names} of {_some(files)}; see {flags}")
     # Where a table says which images are for training, the others may be meant for testing.
-    is_strict = (
-        any(r.split == "train" for r in rows.values()) and not found.options.is_first_version
-    )
+    is_first = found.options.is_first_version
+    is_strict = not is_first and any(row.split == "train" for row in rows.values())
     is_chosen = any(s.gives("label") for s in sources if s.holds_images or s.path in found.given)
     if folders and not (is_chosen or contradiction(rows, folders.rows, in_splits=False)):
         table.used, table.notes = folders.used + table.used, folders.notes + table.notes
@@ -170,7 +165,7 @@ def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
     if count := len(rows) - len(table.rows):
         table.notes.append(f"Leaving out {count:,} images that are in none of your splits")
     table.notes += [f"Not using {_some(names)}: {why}" for why, names in found.passed.items()]
-    if found.options.is_first_version:  # in which NA was a class
+    if is_first:  # in which NA was a class
         return table.finished({row.label for row in rows.values()} - {""})
     return table.finished(found.options.classes or ())
 

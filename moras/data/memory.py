@@ -45,9 +45,8 @@ def stored_as_file(data: Any) -> Path:
     arrays, digest = {}, hashlib.blake2b(digest_size=5)
     for split, (images, labels) in parts.items():
         pixels = arrays[f"x_{split}"] = as_pixels(images, f"the array of {split} images")
-        arrays[f"y_{split}"] = np.array(
-            as_labels(labels, f"the array of {split} labels", len(pixels))
-        )
+        checked = as_labels(labels, f"the array of {split} labels", len(pixels))
+        arrays[f"y_{split}"] = np.array(checked)
     arrays |= {} if names is None else {"classes": np.array(list(map(str, names)))}
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.shape}".encode() + array.tobytes())
@@ -85,12 +84,8 @@ def _stored_as_parquet(parts: dict[str, Any], names: Any) -> Path:
         about = json.dumps({"info": {"features": features}})
         table = table.replace_schema_metadata({"huggingface": about})
     parquet.write_table(table, content := io.BytesIO())
-    path = (
-        RUNS
-        / "data"
-        / f"table-{hashlib.blake2b(content.getvalue(), digest_size=5).hexdigest()}.parquet"
-    )
-    write_bytes(path, content.getvalue())
+    digest = hashlib.blake2b(content.getvalue(), digest_size=5).hexdigest()
+    write_bytes(path := RUNS / "data" / f"table-{digest}.parquet", content.getvalue())
     return path
 
 
@@ -120,13 +115,11 @@ def _cells(row: Mapping[Any, Any]) -> dict[str, bytes | str | None]:
 
 
 def _cell(value: Any) -> bytes | str | None:
-    value = (
-        (value["bytes"] or value["path"]) if isinstance(value, dict) and "bytes" in value else value
-    )
+    if isinstance(value, dict) and "bytes" in value:
+        value = value["bytes"] or value["path"]
     if isinstance(value, Image.Image) or getattr(value, "ndim", 0) > 1:
-        as_image(as_pixels(image_array(value)[None], "an image")[0]).save(
-            file := io.BytesIO(), "PNG"
-        )
+        (pixels,) = as_pixels(image_array(value)[None], "an image")
+        as_image(pixels).save(file := io.BytesIO(), "PNG")
         return file.getvalue()
     if isinstance(value, bytes):
         return value

@@ -37,9 +37,8 @@ def read_parquet(file: Path) -> tuple[dict[str, list[Any]], dict[str, list[str]]
     for column in stored.schema_arrow:
         is_encoded = re.search(r"^(struct<.*bytes: )?(large_)?binary", str(column.type))
         if is_encoded and isinstance(next(_contents(file, column.name), None), bytes):
-            columns[column.name] = [
-                Cell(file, column.name, n) for n in range(stored.metadata.num_rows)
-            ]
+            rows = range(stored.metadata.num_rows)
+            columns[column.name] = [Cell(file, column.name, row) for row in rows]
         else:
             columns[column.name] = list(map(as_cell, stored.read([column.name])[0].to_pylist()))
     about = json.loads((stored.schema_arrow.metadata or {}).get(b"huggingface", "{}"))

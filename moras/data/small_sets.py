@@ -31,8 +31,6 @@ class SmallSet:
                 f"cannot get {self.name} ({one_line(error)}); "
                 f"put torchvision's files for it into {self.root}"
             ) from None
-        labels = np.asarray(
-            found.labels if self.name == "svhn" else found.targets.tolist(), np.int64
-        )
+        labels = found.labels if self.name == "svhn" else found.targets.tolist()
         pixels = found.data if self.name == "svhn" else found.data.numpy()
-        return Labelled.ordered(as_pixels(pixels, self.name), labels)
+        return Labelled.ordered(as_pixels(pixels, self.name), np.asarray(labels, np.int64))

@@ -69,8 +69,7 @@ class Source:
             candidates, is_sure = alike, True
         labels = [""] * len(splits)
         if candidates and with_labels and (is_sure or may_guess):
-            labels, classes = columns.take_labels(table, candidates, self.classes)
-            self.classes = classes
+            labels, self.classes = columns.take_labels(table, candidates, self.classes)
         groups = columns.take_groups(table, self.options.group_column, labels)
         missing, named = missing_labels(set(labels)), self._split_by_name()
         for place, (image, label) in enumerate(zip(self.images, labels, strict=True)):
@@ -114,12 +113,8 @@ def contradiction(rows: Rows, others: Rows, *, in_splits: bool = True) -> str | 
         if other := others.get(origin):
             if in_splits and row.split and other.split and row.split != other.split:
                 return origin
-            labels = {row.label, other.label}
-            if (
-                len(labels) > 1
-                and len({*map(label_key, labels)}) > 1
-                and not missing_labels(labels)
-            ):
+            differ = row.label != other.label and label_key(row.label) != label_key(other.label)
+            if differ and not missing_labels({row.label, other.label}):
                 return origin
     return None
 
