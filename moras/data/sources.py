@@ -92,6 +92,9 @@ class Source:
                 )
             add_rows(row, self.rows)
 
+    def _lists_all(self) -> bool:
+        return not self.holds_images and len({*self.images}) >= len(self.finder.images) > 0
+
     def _split_by_name(self) -> str | None:
         stem, folder = self.path.stem, self.path.parent
         if self.array:
@@ -101,8 +104,7 @@ class Source:
         home = None if self.options.is_first_version else split_named(folder.name)
         if home in ("val", "test") and folder != self.finder.root:  # wherever its images lie
             return split_within(stem) or home
-        lists_all = not self.holds_images and len({*self.images}) >= len(self.finder.images) > 0
-        if self.options.is_first_version or self.is_alone or lists_all:
+        if self.options.is_first_version or self.is_alone or self._lists_all():
             return split_named(stem) or split_named(re.sub(LABEL_WORDS, "", stem))
         return split_within(stem)
 
