@@ -12,6 +12,7 @@ from moras.errors import InputError
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt", ".parquet")
 NOT_CLASSES = ("images", "unknown", "unlabeled", "unlabelled")
 LEFT_BY_TOOLS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+SUBFOLDERS = ("subfolders", "top subfolders")  # as sources of groups
 INSPECTION_FILE, MAX_DEPTH = "inspection.html", 16
 
 
@@ -31,7 +32,7 @@ def class_folders(root: Path, folders: dict[str, Path]) -> ImageTable:
             start = len(str(folder / name)) + 1
             for file in files:
                 inner = file[start:].rpartition(os.sep)[0]
-                groups = {"subfolders": inner, "top subfolders": inner.partition(os.sep)[0]}
+                groups = dict(zip(SUBFOLDERS, (inner, inner.partition(os.sep)[0]), strict=True))
                 own = None if folder == root else split
                 table.rows[file] = Row(file, label, own, groups if inner else {})
         if len(table.rows) == count:
@@ -148,9 +149,7 @@ def _visible(folder: Path | str) -> list[os.DirEntry[str]]:
 
 def subfolders(folder: Path) -> list[str]:
     """Without those of results, or of nothing but tables, which are neither classes nor splits."""
-    inside = (
-        [Path(entry) for entry in _visible(folder) if entry.is_dir()] if folder.is_dir() else []
-    )
+    inside = (Path(e) for e in _visible(folder) if e.is_dir()) if folder.is_dir() else ()
     return [each.name for each in inside if not (_holds_results(each) or _holds_tables(each))]
 
 

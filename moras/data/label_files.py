@@ -1,19 +1,18 @@
 """The one reading of a user's tables, lists and folders, or a refusal with the flag for each."""
 
 import os
-import shlex
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from moras.data.arrays import read_arrays
-from moras.data.candidates import Candidates
+from moras.data.candidates import Candidates, labels_flag
 from moras.data.columns import Ambiguous, Table
 from moras.data.folders import TABLE_SUFFIXES, own_folders, subfolders
 from moras.data.reading import NONE, TableOptions
 from moras.data.rows import ImageTable, Row, Rows, is_number, label_key
 from moras.data.sources import Source, add_rows, are_numbered, contradiction
-from moras.data.split_names import split_within, splits_among
+from moras.data.split_names import split_named, split_within, splits_among
 from moras.errors import InputError
 
 MAX_NAMED = 8
@@ -53,11 +52,8 @@ def _chosen(found: Candidates, sources: list[Source]) -> list[Source]:
     if not (labelling or found.folders):
         _check_columns(found, sources)
         is_flat = len(subfolders(found.inner)) < 2 or not found.is_folder
-        if (
-            found.failure
-            and (is_flat or isinstance(found.failure, Ambiguous))
-            and not options.labels
-        ):
+        is_the_cause = is_flat or isinstance(found.failure, Ambiguous)
+        if found.failure and is_the_cause and not options.labels:
             raise found.failure
         if sources and is_flat:
             raise InputError(f"{sources[0].path} has no column that could hold the labels")
@@ -90,11 +86,17 @@ def _check_agreement(sources: list[Source], folders: Rows) -> None:
             if other is not first and not contradiction(other.rows, rows):
                 kept.append(other)
                 add_rows(other.rows, rows)
-        return " ".join(f"--labels {shlex.quote(str(each.path))}" for each in kept)
+        return " ".join(labels_flag(each.path) for each in kept)
 
     stored = (s.path for s in sources if s.holds_images and split_within(s.path.stem) == "train")
     if len(homes := sorted({path.parent for path in stored})) > 1:
         raise InputError(f"{homes[0]} and {homes[1]} each hold a data set; give one's folder")
+    forms: dict[str | None, Source] = {}
+    for source in (s for s in sources if s.holds_images and not s.is_named):
+        first = forms.setdefault(split_within(source.path.stem), source)
+        if first.table.parts["image"] != source.table.parts["image"]:
+            choices = " or ".join(labels_flag(s.path) for s in (first, source))
+            raise InputError(f"two tables may hold the same images in two forms; give {choices}")
     rows: Rows = {}
     for source in sources:
         if origin := contradiction(source.rows, rows):
@@ -142,9 +144,8 @@ def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
         flags = "--label-column, --split-column and --group-column"
         table.notes.append(f"Not using the column(s) {names} of {_some(files)}; see {flags}")
     # Where a table says which images are for training, the others may be meant for testing.
-    is_strict = (
-        any(r.split == "train" for r in rows.values()) and not found.options.is_first_version
-    )
+    is_first = found.options.is_first_version
+    is_strict = not is_first and any(row.split == "train" for row in rows.values())
     is_chosen = any(s.gives("label") for s in sources if s.holds_images or s.path in found.given)
     if folders and not (is_chosen or contradiction(rows, folders.rows, in_splits=False)):
         table.used, table.notes = folders.used + table.used, folders.notes + table.notes
@@ -164,7 +165,7 @@ def _merged(found: Candidates, sources: list[Source]) -> ImageTable:
     if count := len(rows) - len(table.rows):
         table.notes.append(f"Leaving out {count:,} images that are in none of your splits")
     table.notes += [f"Not using {_some(names)}: {why}" for why, names in found.passed.items()]
-    if found.options.is_first_version:  # in which NA was a class
+    if is_first:  # in which NA was a class
         return table.finished({row.label for row in rows.values()} - {""})
     return table.finished(found.options.classes or ())
 
@@ -179,8 +180,10 @@ def _along_paths(found: Candidates, rows: Rows) -> Rows:
         if not folder.startswith(root):
             return None
         parent, name = os.path.split(folder)
-        is_class = key(name) == label or (found.options.is_first_version and parent != inner)
-        return split_of(parent, label) or (None if is_class else splits_in(parent).get(name))
+        if found.options.is_first_version:
+            return split_named(name) if parent == inner else split_of(parent, label)
+        own = None if key(name) == label else splits_in(parent).get(name)
+        return split_of(parent, label) or own
 
     own = {origin: Row(origin) for origin in found.finder.images} if found.is_folder else {}
     for origin, row in rows.items():
