@@ -41,7 +41,7 @@ ROWS: dict[str, Values] = {
     "cpu trunk retrain": {"channels": 48, "epochs": 8, "hidden_units": 256},
     "cpu trunk": {"equal_cost": True},
     "cpu dense": {"cells": 2},
-    "cpu dense retrain": {"epochs": 12},
+    "cpu dense retrain": {"epochs": 11},
     "cpu resnet fp-better+": {"sampled_share": 0},  # of so few blocks, none is worth skipping
     "cpu resnet fp-better+ tune": {"sampled_share": 0.75},
     # The sizes of MORAS's authors for the search, and FP-Better's recipe for the retraining.
