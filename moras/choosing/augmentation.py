@@ -11,7 +11,7 @@ from moras.training import trial
 
 ZOOMED = {"zoom": 0.5, "turn": 17.0, "jitter": 0.2}
 NOT_ZOOMED = {"zoom": 1.0, "turn": 0.0, "jitter": 0.0}
-MIN_STEPS, MIN_SECONDS = 3 * trial.STEPS, 20  # of a training that repays the trials
+STEPS_FOR_TRIALS, SECONDS_FOR_TRIALS = 3 * trial.STEPS, 20  # of a training that repays the trials
 # Two classes that mirroring swaps lose 0.69. A biased camera cost up to 0.06 on five data sets.
 MAX_LOSS, MAX_LOSS_OF_A_CLASS, MIN_ERRORS = 0.12, 0.4, 3
 # As shares of an image's side, after so many epochs.
@@ -26,7 +26,10 @@ def choose_augmentation(draft: Draft, facts: Facts, train: Training) -> None:
         draft.decide("data", "mirroring changes a digit", flip=False)
     if not facts.is_own:
         return
-    if has_few_steps(draft, train) or (draft["time_budget"] or MIN_SECONDS) < MIN_SECONDS:
+    if (
+        has_few_steps(draft, train)
+        or (draft["time_budget"] or SECONDS_FOR_TRIALS) < SECONDS_FOR_TRIALS
+    ):
         draft.decide("time", "so short a training does not repay a trial of it", flip=False)
         return
     settings, flip = draft.settings(), draft["flip"]
@@ -46,8 +49,8 @@ def choose_augmentation(draft: Draft, facts: Facts, train: Training) -> None:
 
 def has_few_steps(draft: Draft, train: Training) -> bool:
     an_epoch = batch_count(train.count, draft["batch_size"])
-    steps = draft["steps"] or an_epoch * draft.given.get("epochs", MIN_STEPS)
-    return bool(steps < MIN_STEPS)
+    steps = draft["steps"] or an_epoch * draft.given.get("epochs", STEPS_FOR_TRIALS)
+    return bool(steps < STEPS_FOR_TRIALS)
 
 
 def confuses_classes(rises: Losses, labels: Labels) -> bool:

@@ -23,7 +23,7 @@ from search_spaces import Architecture, find_space
 from search_spaces.resnet import DEEP
 
 BEST_SPACE = "resnet"  # whose default network a retraining without --arch gets
-MIN_SEARCH_STEPS, MIN_STEPS, FINE_TUNING_STEPS = 128, 640, 600
+MIN_SEARCH_STEPS, STEPS_OF_OWN, FINE_TUNING_STEPS = 128, 640, 600
 STEPS_OF_FEW, MAX_EPOCHS_OF_FEW = 1800, 90
 # Few validation images cannot tell many candidates apart.
 IMAGES_A_CANDIDATE, MIN_CANDIDATES = 40, 16
@@ -103,7 +103,7 @@ def _few_images(draft: Draft, train: Training) -> None:
     if not train.are_few or draft.usual["fit_head"] or not {"cpu", "gpu"} & {*draft.presets}:
         return
     row = {name: min(draft.usual[name], most) for name, most in recipes.FEW_IMAGES_SIZES.items()}
-    row |= recipes.FEW_IMAGES if draft["method"] == "fp-better+" else {}
+    row |= recipes.FOR_FEW_IMAGES if draft["method"] == "fp-better+" else {}
     draft.start_from(row, "data", "a network soon learns so few images by heart")
 
 
@@ -138,7 +138,7 @@ def _retraining(
     draft: Draft, facts: Facts, train: Training, network: Architecture, share: Share | None
 ) -> None:
     """The width, the evaluation's effort and the length."""
-    _usual_length(draft, facts, train, MIN_STEPS, STEPS_OF_FEW)
+    _usual_length(draft, facts, train, STEPS_OF_OWN, STEPS_OF_FEW)
     if section_of(draft.kind) == "retrain":
         _effort(draft, facts, network)
     if any(draft[name] for name in NO_LIMITS):
@@ -178,8 +178,8 @@ def _search(draft: Draft, facts: Facts, train: Training, share: Share | None) ->
         most = min(draft.usual["budget"], max(MIN_CANDIDATES, most))
         draft.start_from({"budget": most}, "data", "so few images cannot tell more apart")
     _rounds(draft)
-    fewest = MIN_SEARCH_STEPS if draft["rungs"] == 1 else MIN_STEPS
-    _usual_length(draft, facts, train, fewest, MIN_STEPS)
+    fewest = MIN_SEARCH_STEPS if draft["rungs"] == 1 else STEPS_OF_OWN
+    _usual_length(draft, facts, train, fewest, STEPS_OF_OWN)
     spec = facts.work(draft.settings()).new_spec(smallest_of(draft["space"]))
     if draft["time_budget"] and not draft.request.is_repeat:
         budget.fit_search(draft, facts, train, spec, share)

@@ -60,8 +60,8 @@ ROWS: dict[str, Values] = {
     "gpu resnet retrain": {"channels": 64},
 }
 
-FEW_IMAGES = {"label_smoothing": 0.2, "noise": 0.5, "project": False, "momentum": 0.9}
-FEW_IMAGES |= {"clean_share": 0, "ramp": 0.3, "clean_weight": 1}
+FOR_FEW_IMAGES = {"label_smoothing": 0.2, "noise": 0.5, "project": False, "momentum": 0.9}
+FOR_FEW_IMAGES |= {"clean_share": 0, "ramp": 0.3, "clean_weight": 1}
 FEW_IMAGES_SIZES = {"channels": 32, "hidden_units": 128}
 FINE_TUNING = {"fit_head": True, "optimizer": "muon", "learning_rate": 0.016, "momentum": 0.8}
 FINE_TUNING |= {"label_smoothing": 0.1, "schedule": "trapezoid", "batch_size": 32, "epochs": 3}

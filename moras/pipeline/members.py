@@ -21,7 +21,7 @@ from search_spaces.latency import measure_latency
 
 PRETRAINED = "timm:resnet18.a1_in1k"
 OF_THE_SPLIT = ("split_version", "near_copies", "bit_depth")
-FEW_IMAGES = 2000  # below which the validation images are worth training on in the end
+MAX_TO_USE_ALL = 2000  # below which the validation images are worth training on in the end
 
 
 class Member(NamedTuple):
@@ -35,7 +35,7 @@ def has_few_images(dataset: Dataset, asked: Values) -> bool:
     is_chosen = asked.keys() & {"val_images", "train_images"} or asked.get("split") == "val"
     if not dataset.own or dataset.has("val") or is_chosen:
         return False
-    return len(dataset.available) < FEW_IMAGES
+    return len(dataset.available) < MAX_TO_USE_ALL
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from moras.settings.declarations import COMMANDS
 from moras.settings.sources import Sources, preset_names
 from moras.storage.files import FORMAT
 
-STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT)]
+STORED = [ROOT / "tests/stored" / f"format-{version}" for version in range(1, FORMAT + 1)]
 PINNED = read(ROOT / "tests/stored/paper-presets.json")
 
 
