@@ -71,7 +71,9 @@ def fingerprint(root: object, *packages: str) -> str:
 
 
 def _parts(value: Any, is_users: Any) -> Iterator[object]:
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+    if torch.nn.parameter.is_lazy(value):  # it has neither a shape nor numbers yet
+        yield "lazy"
+    elif isinstance(value, torch.Tensor | np.ndarray | np.generic):
         yield from (str(value.dtype), str(value.shape))
         with suppress(TypeError, RuntimeError):  # sparse or quantised values, or objects
             numbers = torch.as_tensor(value).detach().cpu().double().contiguous()

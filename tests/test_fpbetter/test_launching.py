@@ -76,6 +76,7 @@ def test_by_default_only_a_built_in_network_without_a_teacher_is_replayed(cpu_re
 
 def test_a_spoilt_capture_leaves_torch_as_it_was(monkeypatch):
     cuda = MagicMock(mem_get_info=lambda _: (1, 1), memory_reserved=lambda _: 0)
+    cuda.memory_allocated = cuda.max_memory_allocated = lambda _: 0
     cuda.CUDAGraph().capture_end.side_effect = [RuntimeError("spoilt"), None]
     monkeypatch.setattr("fpbetter.graphs.torch", MagicMock(cuda=cuda))
     monkeypatch.setattr("fpbetter.graphs._side_stream", lambda _device: None)
@@ -85,3 +86,12 @@ def test_a_spoilt_capture_leaves_torch_as_it_was(monkeypatch):
     cuda.set_sync_debug_mode.assert_called_with(cuda.get_sync_debug_mode())
     cuda.stream().__exit__.assert_called_once()
     assert gc.isenabled()
+
+
+def test_nothing_is_captured_without_room_for_a_graph_beside_eager_work(monkeypatch):
+    cuda = MagicMock(mem_get_info=lambda _: (4, 10), memory_reserved=lambda _: 6)
+    cuda.memory_allocated, cuda.max_memory_allocated = lambda _: 1, lambda _: 6
+    monkeypatch.setattr("fpbetter.graphs.torch", MagicMock(cuda=cuda))
+    with pytest.raises(MemoryError):
+        CudaRecorder(torch.device("cuda")).capture(lambda: None)
+    cuda.CUDAGraph.assert_not_called()
